@@ -1,0 +1,69 @@
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+namespace at {
+class Tensor;
+}
+
+namespace stillrun::kernels {
+
+/// Sizes or strides, counted in elements.
+using Dims = c10::SmallVector<int64_t, 5>;
+
+enum class Isa : uint8_t { Baseline, Avx2, Avx512 };
+
+/// The instruction set that ATen chose for this process, so `ATEN_CPU_CAPABILITY` is honoured.
+Isa best_isa();
+std::string_view name(Isa isa);
+
+/// What a kernel is made for. It uses at most `threads` threads, and fewer when there is little work.
+struct Target {
+  Isa isa = best_isa();
+  int threads = 1;
+};
+
+/// The memory of one call. Each pointer is aligned to its element only, and nothing past an operand may be touched.
+struct Operands {
+  void* const* inputs = nullptr;
+  void* const* outputs = nullptr;
+  std::byte* scratch = nullptr;   ///< `scratch_bytes()` of them, aligned to 64, holding anything.
+  at::Tensor* headers = nullptr;  ///< Kept by the frame between calls, for the kernels that call ATen.
+};
+
+/// The form in which a kernel wants its constant input 1.
+struct Packing {
+  std::vector<int64_t> format;  ///< Equal formats pack the same source to the same bytes. No batch size enters it.
+  size_t bytes = 0;
+};
+
+/// One operation with its sizes and strides fixed. It is immutable, and `run` allocates nothing.
+class Kernel {
+ public:
+  Kernel() = default;
+  Kernel(const Kernel&) = delete;
+  Kernel& operator=(const Kernel&) = delete;
+  virtual ~Kernel() = default;
+
+  virtual void run(const Operands& operands) const = 0;
+
+  /// What `explain` calls it.
+  virtual std::string_view name() const = 0;
+
+  virtual size_t scratch_bytes() const { return 0; }
+
+  /// When there is a packing, `run` takes the result of `pack`, aligned to 64, in place of input 1.
+  virtual std::optional<Packing> packing() const { return std::nullopt; }
+  virtual void pack(const float* /*source*/, float* /*packed*/) const {}
+};
+
+using KernelPtr = std::unique_ptr<const Kernel>;
+
+}  // namespace stillrun::kernels
