@@ -3,19 +3,10 @@
 #include <array>
 #include <span>
 
+#include "ops/kernels/elementwise_types.h"
 #include "ops/kernels/kernel.h"
 
 namespace stillrun::kernels {
-
-constexpr int kMaxArity = 4;
-
-/// The dtype rule of an elementwise operator. All arithmetic is float32, and a bool is 0 or 1.
-enum class Typing : uint8_t {
-  Same,     ///< The result has the promoted dtype of the operands, as in `add`.
-  Float,    ///< Integers and bools are lifted to the default dtype, as in `exp`.
-  Compare,  ///< Compares in the promoted dtype and gives a bool.
-  Logical,  ///< Takes bools and gives a bool.
-};
 
 /// An entry of the table in `elementwise_ops.h`.
 struct ElementwiseOp {
@@ -45,9 +36,6 @@ struct Program {
   c10::SmallVector<Instruction, 6> instructions;
   c10::SmallVector<uint16_t, 2> results;  ///< The value that each output receives.
 };
-
-/// Inputs may be of any of these and are converted to float32. Outputs are Float or Bool (nonzero is true).
-enum class Element : uint8_t { Float, Double, Int64, Int32, Int16, Int8, UInt8, Bool };
 
 /// A program applied at each index of `sizes`, which may have any rank and holds at least one element.
 /// An only output may be the very same elements as an input. Nothing else overlaps.

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "ops/kernels/isa.h"
+
 namespace at {
 class Tensor;
 }
@@ -17,8 +19,6 @@ namespace stillrun::kernels {
 
 /// Sizes or strides, counted in elements.
 using Dims = c10::SmallVector<int64_t, 5>;
-
-enum class Isa : uint8_t { Baseline, Avx2, Avx512 };
 
 /// The instruction set that ATen chose for this process, so `ATEN_CPU_CAPABILITY` is honoured.
 Isa best_isa();

@@ -1,0 +1,33 @@
+option(STILLRUN_EMULATE_AVX512 "Build the 16-lane kernels from AVX2 instructions, to test them without AVX-512" OFF)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB simd_sources CONFIGURE_DEPENDS simd/*.cpp)
+
+add_library(stillrun_kernels STATIC ${sources})
+target_link_libraries(stillrun_kernels PUBLIC libtorch)
+
+# Compiles simd/ for one value of `Isa`. The remaining arguments are compiler flags.
+function(add_instruction_set isa lanes)
+  set(target stillrun_simd_${isa})
+  add_library(${target} OBJECT ${simd_sources})
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_definitions(${target} PRIVATE STILLRUN_ISA=${isa} STILLRUN_LANES=${lanes})
+  target_compile_options(${target} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN})
+  target_sources(stillrun_kernels PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+add_instruction_set(Baseline 4)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # Generic tuning would split each unaligned 256-bit load in two.
+  add_instruction_set(Avx2 8 -mavx2 -mfma -mtune=haswell)
+  if(STILLRUN_EMULATE_AVX512)
+    add_instruction_set(Avx512 16 -mavx2 -mfma -Wno-psabi)
+    target_compile_definitions(stillrun_kernels INTERFACE STILLRUN_EMULATE_AVX512)
+  else()
+    add_instruction_set(Avx512 16 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mtune=skylake-avx512)
+  endif()
+endif()
+
+if(STILLRUN_TESTS)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/tests/ops/kernels tests)
+endif()
