@@ -1,0 +1,91 @@
+# Every target does its own set-up. It needs Python 3.11 or later, make and a C++20 compiler.
+#
+#   make demo       build, time a few models beside eager and Static Runtime, and print a plan
+#   make test       run the C++ and the Python tests
+#   make build      build the Python package and install it in .venv, editable
+#   make bench      time every workload beside every peer; ARGS="--help" lists the options
+#   make sanitize   run the C++ tests under ASan and UBSan, and the concurrency tests under TSan
+#   make lint       run clang-format, clang-tidy, ruff and mypy
+#   make format     rewrite the code as `make lint` wants it
+
+# The Python that creates .venv, and pip's arguments for the torch that goes in it: a requirement with any
+# --index-url, or a wheel. Both count only when .venv is created.
+PYTHON ?= python3
+TORCH ?= $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
+
+CLANG_FORMAT ?= clang-format-14
+CLANG_TIDY ?= clang-tidy-22
+
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+PIP := "$(BIN)/python" -m pip install --disable-pip-version-check
+RUN := "$(BIN)/python" -m
+CMAKE := "$(BIN)/cmake"
+CONFIGURE := $(CMAKE) -S . -G Ninja -C cmake/host.cmake -DPython_EXECUTABLE="$(BIN)/python" -DSTILLRUN_TESTS=ON
+CTEST := "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
+CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
+
+.PHONY: demo test build extension bench sanitize lint format
+.NOTPARALLEL:
+
+demo: build .venv/.extra-bench
+	$(RUN) benchmarks small --runners builtin --seconds 1 --explain deep_wide_b1 --json build/demo.json
+
+test: build .venv/.extra-test
+	$(CONFIGURE) -B build/cmake
+	$(CMAKE) --build build/cmake
+	$(CTEST) build/cmake
+	$(RUN) pytest $(ARGS)
+
+build: extension .venv/.editable
+
+extension: .venv/.tools
+	"$(BIN)/python" setup.py --quiet build_ext --inplace
+
+bench: build .venv/.extra-bench .venv/.extra-peers
+	$(RUN) benchmarks $(ARGS)
+
+sanitize: .venv/.tools
+	$(CONFIGURE) -B build/asan -DSTILLRUN_PYTHON=OFF -DSTILLRUN_SANITIZE=address,undefined
+	$(CMAKE) --build build/asan
+	$(CTEST) build/asan
+	$(CONFIGURE) -B build/tsan -DSTILLRUN_PYTHON=OFF -DSTILLRUN_SANITIZE=thread
+	$(CMAKE) --build build/tsan --target runtime_tests
+	GTEST_FILTER='Concurrency.*' $(CTEST) build/tsan --tests-regex runtime_tests
+
+# clang cannot read GCC's precompiled headers, so clang-tidy gets a build folder without them.
+lint: .venv/.extra-lint
+	@$(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
+	$(RUN) ruff format --check
+	$(RUN) ruff check
+	$(RUN) mypy
+	$(CONFIGURE) -B build/tidy -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
+	@"$(BIN)/python" .ci/tidy.py $(CLANG_TIDY) build/tidy $(filter %.cpp,$(CXX_FILES))
+
+format: .venv/.extra-lint
+	@$(CLANG_FORMAT) -i $(CXX_FILES)
+	$(RUN) ruff check --fix-only
+	$(RUN) ruff format
+
+# Prints a list of requirements from pyproject.toml, one a line, given its keys.
+requirements = "$(BIN)/python" -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))$(1), sep='\n')"
+
+.venv/.torch:
+	$(PYTHON) -m venv .venv
+	$(PIP) $(TORCH)
+	@touch $@
+
+.venv/.tools: pyproject.toml .venv/.torch
+	@echo "Installing the build tools"
+	@$(call requirements,['build-system']['requires']) | grep -v '^torch' | $(PIP) --quiet -r /dev/stdin
+	@touch $@
+
+.venv/.extra-%: .venv/.tools
+	@echo "Installing the $* extra"
+	@$(call requirements,['project']['optional-dependencies']['$*']) | $(PIP) --quiet -r /dev/stdin
+	@touch $@
+
+.venv/.editable: .venv/.tools setup.py
+	$(PIP) --quiet --no-build-isolation --no-deps --editable .
+	@touch $@

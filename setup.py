@@ -1,0 +1,33 @@
+"""Builds the Python package with CMake, which holds the only definition of the build."""
+
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from subprocess import check_call
+
+import cmake
+import ninja
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+BUILD = ROOT / "build" / "cmake"  # `make test` builds here too, so nothing compiles twice
+CMAKE = Path(cmake.CMAKE_BIN_DIR, "cmake")
+NINJA = Path(ninja.BIN_DIR, "ninja")
+
+
+class BuildWithCMake(build_ext):
+    def run(self) -> None:
+        prefix = ROOT / "torch_ext" if self.inplace else Path(self.build_lib).resolve()
+        tools = [f"-DCMAKE_MAKE_PROGRAM={NINJA}", f"-DPython_EXECUTABLE={sys.executable}"]
+        check_call([CMAKE, "-S", ROOT, "-B", BUILD, "-G", "Ninja", "-C", ROOT / "cmake" / "host.cmake", *tools])
+        check_call([CMAKE, "--build", BUILD, "--target", "stillrun_python"])
+        check_call([CMAKE, "--install", BUILD, "--component", "python", "--prefix", prefix])
+
+
+setup(
+    # LibTorch has no stable C++ ABI, so the package needs the very release that it was built against.
+    install_requires=[f"torch=={version('torch').partition('+')[0]}"],
+    ext_modules=[Extension("stillrun._C", sources=[])],
+    cmdclass={"build_ext": BuildWithCMake},
+)
