@@ -1,0 +1,1 @@
+"""Times stillrun beside its peers: `python -m benchmarks --help`."""

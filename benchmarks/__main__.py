@@ -1,0 +1,92 @@
+"""Times stillrun beside its peers, after checking every output against eager. Fails if stillrun's is wrong."""
+
+import argparse
+import logging
+import sys
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from benchmarks import machine, report
+from benchmarks.measure import Row, measure, measure_changing_shapes
+from benchmarks.report import SHAPES
+from benchmarks.runners import OURS, RUNNER_GROUPS, RUNNERS
+from benchmarks.workloads import GROUPS, build
+
+GROUP_OF = {workload: group for group, workloads in GROUPS.items() for workload in workloads} | {SHAPES: SHAPES}
+
+# The compiled peers are made for one shape.
+SHAPES_RUNNERS = (*OURS, "eager")
+
+
+def select(names: Sequence[str], known: Iterable[str], groups: Mapping[str, Iterable[str]]) -> list[str]:
+    """The known names that were asked for, alone or through a group."""
+    wanted = {member for name in names for member in groups.get(name, [name])}
+    return [name for name in known if name in wanted]
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    workloads, runners = [*GROUPS, *GROUP_OF], [*RUNNER_GROUPS, *RUNNERS]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("workloads", nargs="*", default=workloads, help=f"any of {', '.join(workloads)} (default: all)")
+    add("--runners", nargs="+", default=runners, choices=runners, metavar="NAME", help="any of %(choices)s")
+    add("--threads", type=int, default=1, help="for every runner (default: %(default)s)")
+    add("--seconds", type=float, default=3.0, help="of timing for a workload, shared by the runners (default: 3)")
+    add("--rounds", type=int, default=15, help="to take the median of (default: %(default)s)")
+    add("--json", type=Path, default=Path("build/benchmarks.json"), help="where to save (default: %(default)s)")
+    add("--explain", choices=[name for name in GROUP_OF if name != SHAPES], metavar="WORKLOAD", help="print its plan")
+    options = parser.parse_args(argv)
+
+    if unknown := [name for name in options.workloads if name not in workloads]:
+        parser.error(f"no workload is called '{unknown[0]}'; choose from {', '.join(workloads)}")
+    if options.threads < 1 or options.seconds <= 0 or options.rounds < 2:
+        parser.error("a run needs at least one thread, some seconds and two rounds")
+    options.workloads = select(options.workloads, GROUP_OF, GROUPS)
+    options.runners = select(options.runners, RUNNERS, RUNNER_GROUPS)
+    return options
+
+
+def run(options: argparse.Namespace) -> dict[str, list[Row]]:
+    runners = {name: RUNNERS[name] for name in options.runners}
+    groups: dict[str, list[Row]] = {}
+    with tqdm(options.workloads, unit="workload", leave=False) as progress:
+        for workload in progress:
+            if workload == SHAPES:
+                progress.set_description("changing shapes")
+                row = measure_changing_shapes({n: r for n, r in runners.items() if n in SHAPES_RUNNERS}, options.rounds)
+            else:
+                row = measure(workload, runners, options.seconds, options.rounds, progress.set_description)
+            groups.setdefault(GROUP_OF[workload], []).append(row)
+    return groups
+
+
+def print_plan(workload: str) -> None:
+    import stillrun
+
+    model, args = build(workload)
+    print(f"The plan of {workload}:\n\n{stillrun.compile(torch.jit.script(model)).explain(*args)}\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = parse(argv)
+    torch.set_num_threads(options.threads)
+    if options.explain:
+        print_plan(options.explain)
+
+    groups = run(options)
+    print(report.as_text(machine.describe(), groups))
+    options.json.parent.mkdir(parents=True, exist_ok=True)
+    options.json.write_text(report.as_json(machine.describe(), groups))
+    print(f"\nSaved in {options.json}")
+    return 1 if any(name in OURS for rows in groups.values() for row in rows for name in row.failures) else 0
+
+
+if __name__ == "__main__":
+    # TorchScript's deprecation notices and the exporters' advice would bury the progress bar.
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    sys.exit(main())

@@ -1,0 +1,57 @@
+"""The files that AOTInductor and ONNX Runtime run. Each takes many seconds to make, so they are kept under build/."""
+
+import hashlib
+import inspect
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.machine import cpu_name
+
+FOLDER = Path(__file__).resolve().parent.parent / "build" / "peers"
+
+
+def aoti_package(model: nn.Module, args: tuple[Tensor, ...], freezing: bool) -> Path:
+    def compile_to(path: Path) -> None:
+        from torch._inductor import aoti_compile_and_package, cpu_vec_isa
+
+        if not cpu_vec_isa.pick_vec_isa():
+            raise RuntimeError("Inductor finds no vector instructions, and its scalar code would be no fair peer")
+        with torch.no_grad():
+            program = torch.export.export(model, args)
+            aoti_compile_and_package(program, package_path=str(path), inductor_configs={"freezing": freezing})
+
+    # Inductor writes the instruction set and the thread count into its code.
+    target = (cpu_name(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads())
+    return cached(f"{fingerprint(model, args, freezing, target)}.pt2", compile_to)
+
+
+def onnx_file(model: nn.Module, args: tuple[Tensor, ...]) -> Path:
+    def export_to(path: Path) -> None:
+        torch.onnx.export(model, args, path, external_data=False, verbose=False)
+
+    return cached(f"{fingerprint(model, args, version('onnxscript'))}.onnx", export_to)
+
+
+def fingerprint(model: nn.Module, args: tuple[Tensor, ...], *settings: object) -> str:
+    """Changes with the model's code, layers and weights, the arguments' shapes, torch's version and the settings."""
+    code = sorted(inspect.getsource(layer) for layer in {type(module) for module in model.modules()})
+    shapes = [(arg.dtype, arg.shape) for arg in args]
+    digest = hashlib.sha256(repr([code, model, shapes, torch.__version__, settings]).encode())
+    for weight in model.state_dict().values():
+        digest.update(weight.numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def cached(name: str, write: Callable[[Path], None]) -> Path:
+    path = FOLDER / name
+    if not path.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=FOLDER) as scratch:  # an interrupted run leaves no half-written file
+            write(Path(scratch, name))
+            Path(scratch, name).rename(path)
+    return path

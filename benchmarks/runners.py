@@ -1,0 +1,81 @@
+"""The ways to run a model: stillrun, and each peer called at its fastest."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks import artifacts
+
+
+class Call(NamedTuple):
+    """`function(*args)` runs the model once. No wrapper stands between: one would cost as much as a small model."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+Runner = Callable[[nn.Module, tuple[Tensor, ...]], Call]
+
+
+def ours(model: nn.Module, args: tuple[Tensor, ...], linear: Literal["auto", "blas"]) -> Call:
+    import stillrun  # here, so that the peers can be timed without a build
+
+    return Call(stillrun.compile(torch.jit.script(model), linear=linear), args)
+
+
+def eager(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
+    return Call(model, args)
+
+
+def frozen(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
+    return Call(torch.jit.freeze(torch.jit.script(model)).forward, args)
+
+
+def optimized(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
+    return Call(torch.jit.optimize_for_inference(torch.jit.script(model)).forward, args)
+
+
+def static_runtime(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
+    return Call(torch._C._jit_to_static_module(torch.jit.script(model)._c), args)  # type: ignore[attr-defined]
+
+
+def aot_inductor(model: nn.Module, args: tuple[Tensor, ...], freezing: bool) -> Call:
+    from torch._inductor import aoti_load_package
+
+    package = aoti_load_package(str(artifacts.aoti_package(model, args, freezing)), run_single_threaded=True)
+    return Call(package.loader.run, (list(args),))
+
+
+def onnx_runtime(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.inter_op_num_threads = 1
+    # Threads that spin on after a call would slow the next runner.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(artifacts.onnx_file(model, args), options, ["CPUExecutionProvider"])
+    feed = {slot.name: arg.numpy() for slot, arg in zip(session.get_inputs(), args, strict=True)}
+    return Call(session.run, ([slot.name for slot in session.get_outputs()], feed))
+
+
+OURS: dict[str, Runner] = {
+    "stillrun": partial(ours, linear="auto"),
+    "stillrun-blas": partial(ours, linear="blas"),
+}
+TORCH_PEERS: dict[str, Runner] = {
+    "eager": eager,
+    "ts-frozen": frozen,
+    "ts-optimized": optimized,
+    "static-runtime": static_runtime,
+}
+COMPILED_PEERS: dict[str, Runner] = {
+    "aoti": partial(aot_inductor, freezing=False),
+    "aoti-frozen": partial(aot_inductor, freezing=True),
+    "onnxruntime": onnx_runtime,
+}
+RUNNERS = OURS | TORCH_PEERS | COMPILED_PEERS
+RUNNER_GROUPS = {"builtin": OURS | TORCH_PEERS, "peers": TORCH_PEERS | COMPILED_PEERS, "compiled": COMPILED_PEERS}
