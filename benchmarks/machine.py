@@ -14,7 +14,7 @@ def cpu_name() -> str:
     return model[1] if model else platform.machine()
 
 
-def describe() -> dict[str, str | int]:
+def describe() -> dict[str, object]:
     installed = {package.name: package.version for package in distributions()}
     return {
         "cpu": cpu_name(),

@@ -39,7 +39,7 @@ def optimized(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
 
 
 def static_runtime(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
-    return Call(torch._C._jit_to_static_module(torch.jit.script(model)._c), args)  # type: ignore[attr-defined]
+    return Call(torch._C._jit_to_static_module(torch.jit.script(model)._c), args)
 
 
 def aot_inductor(model: nn.Module, args: tuple[Tensor, ...], freezing: bool) -> Call:
