@@ -16,6 +16,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "stillrun", "clang-tidy")
 INCLUDE = re.compile(r'^\s*#\s*include\s+"(.+?)"', re.MULTILINE)
+# The compile commands are GCC's: clang has neither its omp.h nor all of its warnings.
+OPTIONS = ["--quiet", "--extra-arg=-fno-openmp", "--extra-arg=-Wno-unknown-warning-option"]
 
 
 def with_includes(source: Path) -> list[Path]:
@@ -29,7 +31,7 @@ def with_includes(source: Path) -> list[Path]:
 
 def main(clang_tidy: str, build: str, *names: str) -> int:
     database = json.loads(Path(build, "compile_commands.json").read_text())
-    tools = [subprocess.check_output([clang_tidy, "--version"], text=True), version("torch")]
+    tools = [subprocess.check_output([clang_tidy, "--version"], text=True), OPTIONS, version("torch")]
     PASSED.mkdir(parents=True, exist_ok=True)
 
     def check(name: str) -> bool:
@@ -40,7 +42,7 @@ def main(clang_tidy: str, build: str, *names: str) -> int:
         stamp = PASSED / hashlib.sha256(repr([tools, commands, texts]).encode()).hexdigest()
         if stamp.exists():
             return True
-        result = subprocess.run([clang_tidy, "--quiet", "-p", build, name], capture_output=True, text=True)
+        result = subprocess.run([clang_tidy, *OPTIONS, "-p", build, name], capture_output=True, text=True)
         if result.returncode != 0:
             print(f"clang-tidy: {name} FAILED\n{result.stdout}{result.stderr}", flush=True)
             return False
