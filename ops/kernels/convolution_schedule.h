@@ -1,0 +1,68 @@
+#pragma once
+
+#include <limits>
+
+#include "ops/kernels/parallel.h"
+#include "ops/kernels/window_loops.h"
+
+// How the product inside a convolution is dealt out: among tasks, and within a task among strips.
+namespace stillrun::kernels {
+
+/// A grid of tasks over the rows of a product and over its blocks of columns.
+class TaskGrid {
+ public:
+  TaskGrid(int tasks, int64_t rows, int64_t blocks, int64_t block_columns) : rows_(rows), blocks_(blocks) {
+    // Bringing a float of either operand to a core takes about as long as this many multiplications.
+    constexpr int64_t kFetch = 8;
+    int64_t least = std::numeric_limits<int64_t>::max();
+    for (int across = 1; across <= lesser(tasks, blocks); ++across) {
+      const auto down = static_cast<int>(lesser(tasks / across, rows));
+      const int64_t height = ceil_div(rows, down), width = ceil_div(blocks, across) * block_columns;
+      if (const int64_t cost = height * width + kFetch * (height + width); cost < least) {
+        least = cost;
+        down_ = down;
+        across_ = across;
+      }
+    }
+  }
+
+  int tasks() const { return down_ * across_; }
+  int64_t most_rows() const { return ceil_div(rows_, down_); }
+
+  /// Calls `body(task, rows, blocks)` for each task.
+  template <class Body>
+  void run(const Body& body) const {
+    if (tasks() == 1) {
+      body(0, Range{0, rows_}, Range{0, blocks_});
+    } else {
+      run_tasks(tasks(), [&](int task) {
+        body(task, share(rows_, task / across_, down_), share(blocks_, task % across_, across_));
+      });
+    }
+  }
+
+ private:
+  static Range share(int64_t count, int part, int parts) { return {count * part / parts, count * (part + 1) / parts}; }
+
+  int64_t rows_, blocks_;
+  int down_ = 1, across_ = 1;
+};
+
+/// Rows cut into the fewest strips, evenly, since a strip of one or two rows would be bound by its loads.
+class Strips {
+ public:
+  explicit Strips(int64_t rows) : count_(ceil_div(rows, kTileRows)), least_(rows / count_), taller_(rows % count_) {}
+
+  int64_t count() const { return count_; }
+  int rows(int64_t strip) const { return static_cast<int>(least_ + (strip < taller_ ? 1 : 0)); }
+
+  /// The `prefetch_step` at which the strips together fetch as many weights as each reads, or as many as they can.
+  int64_t prefetch_step(const TileLoops& tile) const {
+    return ceil_div(tile.width[kTileRows] * static_cast<int64_t>(sizeof(float)), greater(count_, 2));
+  }
+
+ private:
+  int64_t count_, least_, taller_;
+};
+
+}  // namespace stillrun::kernels
