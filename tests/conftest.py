@@ -1,0 +1,21 @@
+from collections import Counter
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def seeded_on_one_thread():
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Adds up the counts that tests record with `record_property(title, {what: count})`."""
+    totals = Counter()
+    for outcome in ("passed", "skipped"):
+        for report in terminalreporter.getreports(outcome):
+            for title, counts in getattr(report, "user_properties", ()):
+                totals.update({f"{title} {what}": count for what, count in counts.items()})
+    for what, count in sorted(totals.items()):
+        terminalreporter.write_line(f"{count:7} {what}")

@@ -1,0 +1,110 @@
+"""Runs one program in stillrun and in eager."""
+
+import contextlib
+import functools
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+import stillrun
+from eager import Args, Raised, assert_agree, assert_same, outcome, replicate
+from fuzz.generator import SCOPE, Program, Weights, overlaps_itself
+
+NOISE = 3e-6
+TRIALS = 8
+
+DEAD_CODE = "had a call set aside: eager raises in dead code"
+ILL_CONDITIONED = "had a call set aside: its answer depends on rounding"
+
+
+def script(program: Program) -> torch.jit.ScriptModule:
+    """Builds the module directly: `torch.jit.script` needs a source file, and keeps every class it has seen."""
+    builder = torch._C.ConcreteModuleTypeBuilder(torch.nn.Module)
+    builder.add_attribute("training", torch._C.BoolType.get(), False, False)
+    for name in program.weights:
+        builder.add_attribute(name, torch._C.TensorType.get(), False, True)
+    concrete_type = builder.build()
+    module = torch._C._create_module_with_type(concrete_type.jit_type)
+    module.setattr("training", False)
+    for name, weight in program.weights.items():
+        module.setattr(name, weight.clone())
+    module._define(concrete_type, program.source, (SCOPE | {"List": typing.List}).get)  # noqa: UP006
+    return torch.jit._recursive.wrap_cpp_module(module)
+
+
+def interpret(program: Program) -> Callable[..., Any]:
+    scope = dict(SCOPE)
+    exec(program.source, scope)
+    return functools.partial(scope["forward"], Weights(program.weights))
+
+
+class Rounding(TorchFunctionMode):
+    """Disturbs the result of each operator that rounds, as another order of arithmetic might."""
+
+    EXACT = frozenset(
+        {"clone", "contiguous", "to", "type_as", "cat", "stack", "reshape", "flatten", "flip", "zeros_like"}
+        | {"full_like", "neg", "abs", "floor", "sign", "relu", "clamp", "where", "masked_fill", "tril", "__getitem__"}
+    )
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        rounds = isinstance(result, Tensor) and result.is_floating_point() and function.__name__ not in self.EXACT
+        if rounds and result.numel() and result._base is None and not overlaps_itself(result):
+            result.add_(torch.randn(result.shape) * NOISE * result.abs().nan_to_num(0.0, 0.0, 0.0).max())
+        return result
+
+
+def is_well_conditioned(eager: Callable[..., Any], args: Args) -> bool:
+    """Whether eager itself gives the same answer under other rounding. A comparison or a `floor` may not."""
+
+    def observe(seed: int, mode: Any) -> Any:
+        copies = replicate(args)
+        with mode:
+            return outcome(eager, copies, seed), copies
+
+    exact = observe(0, contextlib.nullcontext())
+    try:
+        for seed in range(TRIALS):
+            assert_same(observe(seed, Rounding()), exact, floor=1.0)
+    except AssertionError:
+        return False
+    return True
+
+
+def fails_in_dead_code(scripted: torch.jit.ScriptModule, eager: Callable[..., Any], args: Args) -> bool:
+    """Whether eager raises in a statement whose result is unused, which TorchScript drops from the graph."""
+    if not isinstance(outcome(eager, replicate(args), 0), Raised):
+        return False
+    try:
+        with torch.jit.optimized_execution(False):
+            assert_agree(scripted, eager, [args], may_raise=True, floor=1.0)
+    except AssertionError:
+        return True
+    return False
+
+
+def judge(program: Program) -> set[str]:
+    """Raises AssertionError on a difference from eager. Returns the reasons for which calls were set aside."""
+    eager, scripted = interpret(program), script(program)
+
+    def compare(calls: list[Args]) -> None:
+        assert_agree(stillrun.compile(scripted, **program.options), eager, calls, may_raise=True, floor=1.0)
+
+    def excuse(args: Args) -> str | None:
+        if fails_in_dead_code(scripted, eager, args):
+            return DEAD_CODE
+        return None if is_well_conditioned(eager, args) else ILL_CONDITIONED
+
+    try:
+        compare(program.calls)
+    except AssertionError:
+        excuses = [excuse(args) for args in program.calls]
+        if not any(excuses):
+            raise
+        compare([args for args, reason in zip(program.calls, excuses, strict=True) if reason is None])
+        return set(filter(None, excuses))
+    return set()
