@@ -30,4 +30,5 @@ endif()
 
 if(STILLRUN_TESTS)
   add_subdirectory(${PROJECT_SOURCE_DIR}/tests/ops/kernels tests)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/benchmarks/kernels benchmarks EXCLUDE_FROM_ALL)
 endif()

@@ -10,6 +10,14 @@ namespace stillrun::kernels {
 // tile is two panels wide, which unlike 12 rows leaves enough integer registers for a pointer to each row.
 constexpr int kTileRows = 6;
 
+/// The rows of the next strip when `left` remain. The last three strips are evened out, as low ones are slower.
+static constexpr int64_t strip_height(int64_t left) {
+  return left > 3 * kTileRows   ? kTileRows
+         : left > 2 * kTileRows ? (left + 2) / 3
+         : left > kTileRows     ? (left + 1) / 2
+                                : left;
+}
+
 /// An `Epilogue` as the inner loops want it.
 struct Finish {
   float alpha = 1, beta = 1;

@@ -34,7 +34,7 @@ STILLRUN_INLINE void step(Vec (&sums)[Rows][Vectors], const float* const (&a)[Ro
 }
 
 template <int Rows, int Vectors>
-[[gnu::noinline]] void multiply_tile(const Strip& strip, int64_t column) {
+[[gnu::noinline]] void multiply_tile(const Strip& strip, int64_t column, uintptr_t& prefetch) {
   // Two FMA units with a latency of 4 need 8 independent sums, so a small tile deals the depth out among copies.
   constexpr int kCopies = Rows * Vectors <= 2 ? 4 : Rows * Vectors <= 6 ? 2 : 1;
   constexpr int kSteps = kCopies > 2 ? kCopies : 2;
@@ -54,8 +54,7 @@ template <int Rows, int Vectors>
   const int64_t b_step = strip.b_step, panel_stride = strip.panel_stride;
   const int64_t panel = static_cast<uint64_t>(column) / kPanel;
   const float* const first_b = strip.b + panel * panel_stride + (column - panel * kPanel);
-  // The address is only a hint and may lie outside any object. An unmapped one would cost a page walk each time.
-  auto ahead = reinterpret_cast<uintptr_t>(strip.prefetch != nullptr ? strip.prefetch : first_b);
+  uintptr_t ahead = prefetch;
   const int64_t ahead_step = strip.prefetch_step * kSteps;
 
   for (const Segment *segment = strip.segments, *end = segment + strip.segment_count; segment != end; ++segment) {
@@ -84,6 +83,7 @@ template <int Rows, int Vectors>
       b += b_step;
     }
   }
+  prefetch = ahead;
 
   STILLRUN_UNROLL
   for (int copy = 1; copy < kCopies; ++copy) {
@@ -95,18 +95,20 @@ template <int Rows, int Vectors>
 
 /// Covers the columns with the widest tiles, and what remains with ever narrower ones.
 template <int Rows, int Vectors>
-STILLRUN_INLINE void multiply_from(const Strip& strip, int64_t column) {
+STILLRUN_INLINE void multiply_from(const Strip& strip, int64_t column, uintptr_t& prefetch) {
   for (; strip.end - column > (Vectors - 1) * kLanes; column += Vectors * kLanes) {
-    multiply_tile<Rows, Vectors>(strip, column);
+    multiply_tile<Rows, Vectors>(strip, column, prefetch);
   }
   if constexpr (Vectors > 1) {
-    multiply_from<Rows, Vectors / 2>(strip, column);
+    multiply_from<Rows, Vectors / 2>(strip, column, prefetch);
   }
 }
 
 template <int Rows>
 void multiply(const Strip& strip) {
-  multiply_from<Rows, widest(Rows)>(strip, strip.begin);
+  // The address is only a hint and may leave its object. Null would cost a page walk each time.
+  auto prefetch = reinterpret_cast<uintptr_t>(strip.prefetch != nullptr ? strip.prefetch : &strip);
+  multiply_from<Rows, widest(Rows)>(strip, strip.begin, prefetch);
 }
 
 /// Fills one of the two vectors at each step of a panel from the first `columns` columns at `from`.

@@ -144,6 +144,18 @@ STILLRUN_INLINE void store_up_to(float* to, Vec x, int64_t count) {
   }
 }
 
+/// As `load_up_to`, for floats that lie `stride` apart.
+STILLRUN_INLINE Vec load_strided(const float* from, int64_t stride, int64_t count) {
+  if (stride == 1) {
+    return load_up_to(from, count);
+  }
+  float lanes[kLanes] = {};
+  for (int64_t i = 0; i < lesser(count, kLanes); ++i) {
+    lanes[i] = from[i * stride];
+  }
+  return load(lanes);
+}
+
 /// The first `count` lanes of `x`, then those of `rest`.
 STILLRUN_INLINE Vec first_lanes(Vec x, int64_t count, Vec rest) {
   return lane_numbers() < static_cast<int32_t>(count) ? x : rest;

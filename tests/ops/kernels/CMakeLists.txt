@@ -1,7 +1,23 @@
+file(GLOB cases CONFIGURE_DEPENDS *_cases.cpp)
 file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
 
-add_executable(kernel_tests ${tests} harness.cpp)
-target_link_libraries(kernel_tests PRIVATE stillrun_kernels GTest::gtest_main)
-target_compile_options(kernel_tests PRIVATE -O0)
-target_precompile_headers(kernel_tests PRIVATE <ATen/ATen.h> <gtest/gtest.h>)
+# The time goes to ATen and the kernels, so optimising these would only slow the build.
+add_library(kernel_cases STATIC ${cases} harness.cpp)
+target_link_libraries(kernel_cases PUBLIC stillrun_kernels GTest::gtest)
+target_compile_options(kernel_cases PUBLIC -O0 -fPIC)
+target_precompile_headers(kernel_cases PRIVATE <ATen/ATen.h> <gtest/gtest.h>)
+
+add_executable(kernel_tests ${tests})
+target_link_libraries(kernel_tests PRIVATE kernel_cases GTest::gtest_main)
+set_target_properties(kernel_tests PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+target_precompile_headers(kernel_tests REUSE_FROM kernel_cases)
 add_test(NAME kernel_tests COMMAND kernel_tests)
+# Idle threads that spin make the many small parallel calls crawl on a busy machine.
+set_tests_properties(kernel_tests PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+
+foreach(isa Avx2 Avx512)
+  if(TARGET stillrun_simd_${isa})
+    add_test(NAME kernel_symbols_${isa} COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
+      "-DOBJECTS=$<TARGET_OBJECTS:stillrun_simd_${isa}>" -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
+  endif()
+endforeach()

@@ -1,0 +1,7 @@
+find_package(benchmark QUIET)
+if(benchmark_FOUND)
+  add_executable(kernel_benchmarks kernel_benchmarks.cpp)
+  target_link_libraries(kernel_benchmarks PRIVATE kernel_cases benchmark::benchmark)
+  set_target_properties(kernel_benchmarks PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+  target_precompile_headers(kernel_benchmarks REUSE_FROM kernel_cases)
+endif()

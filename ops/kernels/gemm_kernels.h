@@ -1,0 +1,41 @@
+#pragma once
+
+#include "ops/kernels/gemm.h"
+#include "ops/kernels/loop_nest.h"
+
+// The kernels among which `gemm.cpp` chooses.
+namespace stillrun::kernels {
+
+/// A `Gemm` with as much of the batch as the strides allow folded into its rows.
+struct GemmLoops {
+  /// The operands of each loop. `kColumn` counts columns, for the epilogue's scale and bias.
+  enum Operand : size_t { kA, kB, kOut, kAddend, kColumn };
+
+  LoopNest batch;
+  LoopNest::Loop rows, columns;
+  int64_t depth;
+  int64_t b_depth_stride;
+};
+
+/// The inputs of a kernel with an epilogue.
+struct GemmInputs {
+  explicit GemmInputs(const Operands& operands)
+      : a(static_cast<const float*>(operands.inputs[0])),
+        b(static_cast<const float*>(operands.inputs[1])),
+        scale(static_cast<const float*>(operands.inputs[2])),
+        bias(static_cast<const float*>(operands.inputs[3])),
+        addend(static_cast<const float*>(operands.inputs[4])) {}
+
+  const float *a, *b, *scale, *bias, *addend;
+};
+
+/// Multiplies register tiles by panels of `b`.
+KernelPtr make_tiled_gemm(GemmLoops loops, const Gemm& work, Target target);
+
+/// Takes a dot product for each output. Unless `b` is constant, it must have stride 1 along the depth.
+KernelPtr make_dot_gemm(GemmLoops loops, const Gemm& work, Target target);
+
+/// The first entry of a packing's format.
+enum GemmFormat : int64_t { kPanelFormat = 'P', kColumnFormat = 'C' };
+
+}  // namespace stillrun::kernels
