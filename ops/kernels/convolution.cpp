@@ -12,20 +12,20 @@ std::optional<int> winograd_tile(const Convolution& work, Isa isa) {
   if (work.groups != 1 || window.size != kThrees || window.stride != kOnes || window.dilation != kOnes) {
     return std::nullopt;
   }
-  // Times are in vector FMAs, for one vector of output channels.
-  constexpr double kPerTransformedVector = 10;
-  constexpr double kPerStreamedVector = 12;
-
   const Geometry g(window);
   const int lanes = loops_for<TileLoops>(isa).lanes;
-  const auto inputs = static_cast<double>(g.in.channels);
-  const double transforms = 1 + static_cast<double>(ceil_div(g.in.channels, lanes)) / ceil_div(g.out_channels, lanes);
-  double least = 9 * inputs * std::max<double>(g.out_pixels(), kPerStreamedVector);
+  const auto vectors = [&](int64_t channels) { return static_cast<double>(ceil_div(channels, lanes)); };
+
+  // Times are in vector FMAs, for one vector of output channels. Fitted on AVX2: transforming a vector takes 14, and
+  // a product cannot end before its weights have come from memory, at 1.5 for each float.
+  const double transforms = 14 * (1 + vectors(g.in.channels) / vectors(g.out_channels));
+  const auto product = [&](double rows) { return static_cast<double>(g.in.channels) * std::max(rows, 1.5 * lanes); };
+
+  double least = 9 * product(static_cast<double>(g.out_pixels()));
   std::optional<int> best;
   for (const int tile : {2, 4}) {
     const auto tiles = static_cast<double>(g.images * ceil_div(g.out_height, tile) * ceil_div(g.out_width, tile));
-    const double per_point = inputs * std::max(tiles, kPerStreamedVector) + tiles * transforms * kPerTransformedVector;
-    if (const double time = (tile + 2) * (tile + 2) * per_point; time < least) {
+    if (const double time = (tile + 2) * (tile + 2) * (product(tiles) + tiles * transforms); time < least) {
       least = time;
       best = tile;
     }
@@ -60,6 +60,21 @@ void Filters::pack_panels(const TileLoops& tile, const float* source, float* pac
       tile.pack(slice, packed + group * group_floats(tile) + tap * inputs * tile.panel, depth() * tile.panel);
     }
   }
+}
+
+Segments Filters::segments(const PixelStrides& tap_strides, const TileLoops& tile) const {
+  Segments segments;
+  for (int64_t y = 0; y < height; ++y) {
+    for (int64_t x = 0; x < width; ++x) {
+      const int64_t offset = tap_strides.offset(0, y, x);
+      if (!segments.empty() && segments.back().a_offset + segments.back().depth == offset) {
+        segments.back().depth += inputs;
+      } else {
+        segments.push_back({offset, (y * width + x) * inputs * tile.panel, inputs});
+      }
+    }
+  }
+  return segments;
 }
 
 KernelPtr make_kernel(const Convolution& work, Target target) {

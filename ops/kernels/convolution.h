@@ -38,6 +38,9 @@ inline PixelStrides addend_strides(const Epilogue& epilogue) {
   return epilogue.has_addend ? PixelStrides::of(epilogue.addend_strides) : PixelStrides{};
 }
 
+/// Those of a 3x3 window need no allocation.
+using Segments = c10::SmallVector<Segment, 9>;
+
 /// The weight of a convolution as it comes.
 struct Filters {
   enum class Form : uint8_t { Panels, Depthwise, Winograd2, Winograd4 };
@@ -55,6 +58,9 @@ struct Filters {
   /// Lays out each group in turn as the B of the register tile, with the depth in the order [y, x, input channel].
   void pack_panels(const TileLoops& tile, const float* source, float* packed) const;
   int64_t group_floats(const TileLoops& tile) const { return round_up(outputs, tile.panel) * depth(); }
+
+  /// The depth of those panels over a channels-last input. Taps that are adjacent in it share a segment.
+  Segments segments(const PixelStrides& tap_strides, const TileLoops& tile) const;
 
   int64_t groups;
   int64_t outputs, inputs;  ///< The channels of one group.

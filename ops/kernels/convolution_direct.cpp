@@ -5,18 +5,17 @@
 namespace stillrun::kernels {
 namespace {
 
-// Weights up to this size stay in L2 while each strip passes over all of them. Larger ones are taken one tile's
-// width at a time, and the next are fetched meanwhile.
-constexpr int64_t kResidentFloats = 16 * 1024;
+// A block of weights this large stays near the core while all the strips of a band pass over it.
+constexpr int64_t kBlockFloats = 16 * 1024;
 
 /// Visits the pixels of a band in row-major order.
 struct Cursor {
   int64_t image = 0, y = 0, x = 0;
 
-  int64_t offset(const PixelStrides& strides) const { return strides.offset(image, y, x); }
-
-  void advance(const Band& band) {
-    if (++x == band.columns) {
+  /// At most to the end of the row.
+  void advance(int64_t pixels, const Band& band) {
+    x += pixels;
+    if (x == band.columns) {
       x = 0;
       if (++y == band.rows) {
         y = 0;
@@ -26,20 +25,13 @@ struct Cursor {
   }
 };
 
-/// The depth of the product. Taps that are adjacent in the input share a segment.
-c10::SmallVector<Segment, 9> window_segments(const Filters& filters, const PixelStrides& tap_strides, int64_t panel) {
-  c10::SmallVector<Segment, 9> segments;
-  for (int64_t y = 0; y < filters.height; ++y) {
-    for (int64_t x = 0; x < filters.width; ++x) {
-      const int64_t offset = tap_strides.offset(0, y, x);
-      if (!segments.empty() && segments.back().a_offset + segments.back().depth == offset) {
-        segments.back().depth += filters.inputs;
-      } else {
-        segments.push_back({offset, (y * filters.width + x) * filters.inputs * panel, filters.inputs});
-      }
-    }
+/// Lists `count` pixels of one row.
+template <class Float>
+void point(Float** pointers, int64_t count, Float* band, const PixelStrides& strides, const Cursor& first) {
+  Float* pixel = band + strides.offset(first.image, first.y, first.x);
+  for (int64_t i = 0; i < count; ++i) {
+    pointers[i] = pixel + i * strides.x;
   }
-  return segments;
 }
 
 class DirectConvolution final : public Kernel {
@@ -51,10 +43,9 @@ class DirectConvolution final : public Kernel {
         finish_(make_finish(work.epilogue, target.isa)),
         addend_(addend_strides(work.epilogue)),
         bands_(geometry_, !geometry_.channels_last() || geometry_.padded(), target.isa),
-        segments_(window_segments(filters_, bands_.tap_strides(), tile_.panel)),
+        segments_(filters_.segments(bands_.tap_strides(), tile_)),
         group_floats_(filters_.group_floats(tile_)),
-        streams_(group_floats_ > kResidentFloats),
-        block_columns_(streams_ ? tile_.width[kTileRows] : filters_.outputs),
+        block_columns_(even_piece(filters_.outputs, kBlockFloats / filters_.depth(), tile_.width[kTileRows])),
         group_blocks_(ceil_div(filters_.outputs, block_columns_)),
         grid_(plan_tasks(target)) {}
 
@@ -88,6 +79,12 @@ class DirectConvolution final : public Kernel {
     return {task_count(target, pixels * blocks, cycles), pixels, blocks, block_columns_};
   }
 
+  /// The bytes that a tile stores for each step of the depth, up to what it can fetch.
+  int64_t output_prefetch_step() const {
+    const int64_t row_bytes = tile_.width[kTileRows] * static_cast<int64_t>(sizeof(float));
+    return lesser(kTileRows * row_bytes / filters_.depth(), row_bytes / 2);
+  }
+
   /// Computes one block of output channels for a band.
   void multiply(const ConvolutionOperands& call, const Band& band, const float* input, int64_t block,
                 bool another_follows) const {
@@ -107,23 +104,37 @@ class DirectConvolution final : public Kernel {
     float* out = call.out + geometry_.out.offset(band.image, band.y, band.x) + channel;
     const float* addend = offset_unless_null(call.addend, addend_.offset(band.image, band.y, band.x) + channel);
 
-    const Strips strips(band.pixels());
-    const float* next_weights = strip.b + round_up(strip.end, tile_.panel) * depth;
-    strip.prefetch_step = streams_ && another_follows ? strips.prefetch_step(tile_) : 0;
+    // Time spent on one block fetches the weights of the next. An only block leaves it free to fetch the next strip's
+    // outputs, which a shallow product would otherwise wait for.
+    const int64_t strip_steps = ceil_div(strip.end - begin, tile_.width[kTileRows]) * depth;
+    const auto* weights_ahead = reinterpret_cast<const std::byte*>(strip.b + round_up(strip.end, tile_.panel) * depth);
+    const bool only_block = filters_.groups * group_blocks_ == 1;
+    if (only_block) {
+      strip.prefetch_step = output_prefetch_step();
+    } else if (another_follows) {
+      strip.prefetch_step = weight_prefetch_step(tile_, band.pixels());
+    }
+
     Cursor pixel;
-    for (int64_t i = 0; i < strips.count(); ++i) {
-      const int rows = strips.rows(i);
-      for (int row = 0; row < rows; ++row, pixel.advance(band)) {
-        strip.a[row] = input + pixel.offset(bands_.window_strides());
-        strip.out[row] = out + pixel.offset(geometry_.out);
+    for (int64_t left = band.pixels(); left > 0; weights_ahead += strip_steps * strip.prefetch_step) {
+      const int64_t rows = strip_height(left);
+      for (int64_t row = 0; row < rows;) {
+        const int64_t run = lesser(rows - row, band.columns - pixel.x);
+        point(strip.a + row, run, input, bands_.window_strides(), pixel);
+        point(strip.out + row, run, out, geometry_.out, pixel);
         if (addend != nullptr) {
-          strip.addend[row] = addend + pixel.offset(addend_);
+          point(strip.addend + row, run, addend, addend_, pixel);
         }
+        pixel.advance(run, band);
+        row += run;
       }
-      if (strip.prefetch_step != 0) {
-        strip.prefetch = reinterpret_cast<const std::byte*>(next_weights) + i * depth * strip.prefetch_step;
+      if (only_block) {
+        strip.prefetch = strip.out[rows - 1] + geometry_.out.x;
+      } else if (another_follows) {
+        strip.prefetch = weights_ahead;
       }
       tile_.multiply[rows](strip);
+      left -= rows;
     }
   }
 
@@ -133,9 +144,8 @@ class DirectConvolution final : public Kernel {
   Finish finish_;
   PixelStrides addend_;
   Bands bands_;
-  c10::SmallVector<Segment, 9> segments_;
+  Segments segments_;
   int64_t group_floats_;
-  bool streams_;
   int64_t block_columns_, group_blocks_;
   TaskGrid grid_;
 };

@@ -5,7 +5,7 @@
 #include "ops/kernels/parallel.h"
 #include "ops/kernels/window_loops.h"
 
-// How the product inside a convolution is dealt out: among tasks, and within a task among strips.
+// How the product inside a convolution is shared among tasks and kept supplied with weights.
 namespace stillrun::kernels {
 
 /// A grid of tasks over the rows of a product and over its blocks of columns.
@@ -48,21 +48,9 @@ class TaskGrid {
   int down_ = 1, across_ = 1;
 };
 
-/// Rows cut into the fewest strips, evenly, since a strip of one or two rows would be bound by its loads.
-class Strips {
- public:
-  explicit Strips(int64_t rows) : count_(ceil_div(rows, kTileRows)), least_(rows / count_), taller_(rows % count_) {}
-
-  int64_t count() const { return count_; }
-  int rows(int64_t strip) const { return static_cast<int>(least_ + (strip < taller_ ? 1 : 0)); }
-
-  /// The `prefetch_step` at which the strips together fetch as many weights as each reads, or as many as they can.
-  int64_t prefetch_step(const TileLoops& tile) const {
-    return ceil_div(tile.width[kTileRows] * static_cast<int64_t>(sizeof(float)), greater(count_, 2));
-  }
-
- private:
-  int64_t count_, least_, taller_;
-};
+/// The `prefetch_step` at which the strips over some rows together fetch as many weights as each of them reads.
+inline int64_t weight_prefetch_step(const TileLoops& tile, int64_t rows) {
+  return ceil_div(tile.width[kTileRows] * static_cast<int64_t>(sizeof(float)), greater(ceil_div(rows, kTileRows), 2));
+}
 
 }  // namespace stillrun::kernels

@@ -9,6 +9,9 @@
 namespace stillrun::kernels {
 namespace {
 
+// An image beyond this size has left a small L2 by the time its producer ends.
+constexpr int64_t kCachedFloats = 128 * 1024;
+
 const DepthwiseLoop& choose_loop(const DepthwiseLoops& loops, const WindowAxis& x) {
   for (const DepthwiseLoop& loop : loops.whole_rows) {
     if (x.dilation == 1 && x.size == loop.taps && x.stride == loop.stride) {
@@ -29,10 +32,15 @@ class DepthwiseConvolution final : public Kernel {
         addend_(addend_strides(work.epilogue)),
         bands_(geometry_, !geometry_.channels_last(), target.isa),
         pixel_floats_(round_up(geometry_.out_channels, kLineFloats)),
-        row_runs_(geometry_.x.size / loop_.taps) {
+        row_runs_(geometry_.x.size / loop_.taps),
+        prefetches_(geometry_.channels_last() && loop_.taps > 1 &&
+                    geometry_.in.channels * geometry_.in.height * geometry_.in.width > kCachedFloats) {
     const int64_t table_bytes = geometry_.y.size * row_runs_ * loop_.span * static_cast<int64_t>(sizeof(float*));
     task_floats_ = bands_.scratch_floats() + pixel_floats_ + round_up(table_bytes / sizeof(float), kLineFloats);
-    const int64_t pixels = geometry_.out_pixels(), cycles_per_pixel = filters_.taps() * pixel_floats_ / lanes_;
+    const int64_t pixels = geometry_.out_pixels();
+    // A vector takes about a cycle for each tap, and four for each vector of input that it is the first to read.
+    const int64_t cycles_per_pixel =
+        (filters_.taps() + 4 * geometry_.y.stride * geometry_.x.stride) * pixel_floats_ / lanes_;
     tasks_ = task_count(target, pixels, static_cast<double>(pixels) * static_cast<double>(cycles_per_pixel));
   }
 
@@ -95,7 +103,8 @@ class DepthwiseConvolution final : public Kernel {
                          .bias = call.bias,
                          .in_step = kDepthwisePixels * bands_.window_strides().x,
                          .out_step = kDepthwisePixels * g.out.x,
-                         .addend_step = kDepthwisePixels * addend_.x};
+                         .addend_step = kDepthwisePixels * addend_.x,
+                         .prefetches = prefetches_};
     const int64_t end = row.x + row.columns;
     for (int64_t x = row.x; x < end; x += tiles.count * kDepthwisePixels) {
       const int64_t outputs = lesser(kDepthwisePixels, end - x);
@@ -147,6 +156,7 @@ class DepthwiseConvolution final : public Kernel {
   Bands bands_;
   int64_t pixel_floats_;
   int64_t row_runs_;  ///< The runs in one row of the window.
+  bool prefetches_;
   int64_t task_floats_;
   int tasks_;
 };

@@ -82,6 +82,7 @@ struct DepthwiseTiles {
 
   int64_t count;
   int64_t in_step, out_step, addend_step;  ///< From one tile to the next.
+  bool prefetches;  ///< The last runs, which no earlier row of outputs has read, come from beyond L2.
 };
 
 /// Tap `t` of a run reads pixel `i * stride + t` for output `i`.

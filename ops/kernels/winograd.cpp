@@ -1,8 +1,6 @@
-#include <algorithm>
-
 #include "ops/kernels/convolution.h"
 #include "ops/kernels/convolution_schedule.h"
-#include "ops/kernels/winograd_loops.h"
+#include "ops/kernels/winograd_filters.h"
 
 // The patches of a batch of tiles are transformed together. Each pair of points is then one product over the
 // channels, with a row for each tile, and a last transform turns the products into sums for the epilogue.
@@ -12,9 +10,6 @@
 namespace stillrun::kernels {
 namespace {
 
-// The output channels of one step: the widest tile of any instruction set.
-constexpr int64_t kBlockColumns = 64;
-
 // Each batch reads all the weights, which are several times as large as usual, and its operands should stay in L2.
 constexpr int64_t kBatchTiles = 36;
 
@@ -23,24 +18,6 @@ constexpr Finish kNoFinish;
 /// The matrices of all the points are walked together. An odd number of lines apart, they spread over a cache's sets.
 int64_t spread(int64_t floats) {
   return (ceil_div(floats, kLineFloats) | 1) * kLineFloats;
-}
-
-/// For each point, the weights of a filter's three taps: its value there, over the Lagrange denominator.
-using FilterTransform = std::array<std::array<double, 3>, kMaxWinogradPatch>;
-
-FilterTransform filter_transform(const WinogradForm& form) {
-  const int finite = form.tile + 1;
-  FilterTransform transform{};
-  for (int i = 0; i < finite; ++i) {
-    const double point = form.finite_points[i];
-    double denominator = 1;
-    for (int j = 0; j < finite; ++j) {
-      denominator *= j == i ? 1 : point - form.finite_points[j];
-    }
-    transform[i] = {1 / denominator, point / denominator, point * point / denominator};
-  }
-  transform[finite] = {0, 0, 1};
-  return transform;
 }
 
 class WinogradConvolution final : public Kernel {
@@ -61,7 +38,7 @@ class WinogradConvolution final : public Kernel {
         batch_tiles_(even_piece(grid_.most_rows(), kBatchTiles, kTileRows)),
         input_row_(round_up(filters_.inputs, kLineFloats)),
         input_stride_(spread(batch_tiles_ * input_row_)),
-        product_stride_(spread(batch_tiles_ * kBlockColumns)) {}
+        product_stride_(spread(batch_tiles_ * kWinogradColumns)) {}
 
   std::string_view name() const override { return "winograd"; }
 
@@ -76,15 +53,11 @@ class WinogradConvolution final : public Kernel {
   void pack(const float* source, float* packed) const override {
     float* plain = packed + transformed_floats();
     filters_.pack_panels(tile_, source, plain);
-    const FilterTransform transform = filter_transform(form_);
-    const int64_t inputs = filters_.inputs, panel_floats = inputs * tile_.panel;
+    const int64_t inputs = filters_.inputs;
     for (int64_t column = 0; column < filters_.outputs; column += tile_.panel) {
-      const Range block = block_columns(column / kBlockColumns);
-      float* panel = packed + (block.begin * points_ + column - block.begin) * inputs;
-      for (int64_t i = 0; i < panel_floats; ++i) {
-        transform_filter(transform, plain + column * filters_.depth() + i, panel_floats, panel + i,
-                         point_floats(block));
-      }
+      const Range block = block_columns(column / kWinogradColumns);
+      transform_filters(form_, plain + column * filters_.depth(), inputs * tile_.panel,
+                        packed + (block.begin * points_ + column - block.begin) * inputs, point_floats(block));
     }
   }
 
@@ -101,7 +74,7 @@ class WinogradConvolution final : public Kernel {
         for (int64_t block = blocks.begin; block < blocks.end; ++block) {
           multiply(call, count, block_columns(block), scratch);
           for (int64_t i = 0; i < count; ++i) {
-            write_tile(call, locate(first + i), scratch.products + i * kBlockColumns, block_columns(block), scratch);
+            write_tile(call, locate(first + i), scratch.products + i * kWinogradColumns, block_columns(block), scratch);
           }
         }
       }
@@ -112,7 +85,6 @@ class WinogradConvolution final : public Kernel {
   struct Scratch {
     float* inputs;    ///< [point, tile, input channel]
     float* products;  ///< [point, tile, column of the block]
-    float* sums;      ///< [pixel of a tile, column of the block]
     float* patch;
   };
 
@@ -123,24 +95,20 @@ class WinogradConvolution final : public Kernel {
 
   TaskGrid plan_tasks(Target target) const {
     const int64_t tiles = geometry_.images * tiles_down_ * tiles_across_;
-    const int64_t blocks = ceil_div(filters_.outputs, kBlockColumns);
+    const int64_t blocks = ceil_div(filters_.outputs, kWinogradColumns);
     const int64_t fmas_per_tile = points_ * filters_.inputs * ceil_div(filters_.outputs, tile_.lanes);
     const double cycles = static_cast<double>(tiles) * static_cast<double>(fmas_per_tile) / 2;
-    return {task_count(target, tiles * blocks, cycles), tiles, blocks, kBlockColumns};
+    return {task_count(target, tiles * blocks, cycles), tiles, blocks, kWinogradColumns};
   }
 
-  int64_t sum_floats() const { return kBlockColumns * form_.tile * form_.tile; }
-  int64_t task_floats() const {
-    return points_ * (input_stride_ + product_stride_ + input_row_) + sum_floats() + kStagingSlack;
-  }
+  int64_t task_floats() const { return points_ * (input_stride_ + product_stride_ + input_row_) + kStagingSlack; }
   Scratch carve(float* inputs) const {
     float* products = inputs + points_ * input_stride_;
-    float* sums = products + points_ * product_stride_;
-    return {inputs, products, sums, sums + sum_floats()};
+    return {inputs, products, products + points_ * product_stride_};
   }
 
   Range block_columns(int64_t block) const {
-    return {block * kBlockColumns, lesser((block + 1) * kBlockColumns, filters_.outputs)};
+    return {block * kWinogradColumns, lesser((block + 1) * kWinogradColumns, filters_.outputs)};
   }
   int64_t point_floats(Range columns) const {
     return round_up(columns.end - columns.begin, tile_.panel) * filters_.inputs;
@@ -150,22 +118,6 @@ class WinogradConvolution final : public Kernel {
   Corner locate(int64_t tile) const {
     const int64_t row = tile / tiles_across_;
     return {row / tiles_down_, row % tiles_down_ * form_.tile, tile % tiles_across_ * form_.tile};
-  }
-
-  void transform_filter(const FilterTransform& transform, const float* taps, int64_t tap_stride, float* to,
-                        int64_t point_stride) const {
-    const auto weigh = [](const std::array<double, 3>& weights, const auto* values, int64_t stride) {
-      return weights[0] * values[0] + weights[1] * values[stride] + weights[2] * values[2 * stride];
-    };
-    for (int64_t y = 0; y < patch_; ++y) {
-      double row[3];
-      for (int x = 0; x < 3; ++x) {
-        row[x] = weigh(transform[y], taps + x * tap_stride, 3 * tap_stride);
-      }
-      for (int64_t x = 0; x < patch_; ++x) {
-        to[(y * patch_ + x) * point_stride] = static_cast<float>(weigh(transform[x], row, 1));
-      }
-    }
   }
 
   /// The pixels under a tile, staged unless whole vectors of them can be read where they lie.
@@ -181,73 +133,74 @@ class WinogradConvolution final : public Kernel {
     return {scratch.patch, patch_ * in.channels, in.channels};
   }
 
-  /// Multiplies at every point. Each panel of weights passes over all the tiles while a later one is fetched.
+  /// Multiplies at every point, while the weights of the next are fetched.
   void multiply(const ConvolutionOperands& call, int64_t tiles, Range columns, const Scratch& scratch) const {
-    const int64_t inputs = filters_.inputs, width = tile_.width[kTileRows];
+    const int64_t inputs = filters_.inputs;
     const int64_t end = round_up(columns.end - columns.begin, tile_.lanes);
+    const int64_t strip_steps = ceil_div(end, tile_.width[kTileRows]) * inputs;
     const Segment segment{0, 0, inputs};
-    const Strips strips(tiles);
-    Strip strip{.segments = &segment,
+    Strip strip{.end = end,
+                .segments = &segment,
                 .segment_count = 1,
                 .b = call.weights + columns.begin * points_ * inputs,
                 .b_step = tile_.panel,
                 .panel_stride = inputs * tile_.panel,
                 .finish = &kNoFinish,
-                .prefetch_step = strips.prefetch_step(tile_)};
+                .prefetch_step = weight_prefetch_step(tile_, tiles)};
     for (int64_t point = 0; point < points_; ++point, strip.b += point_floats(columns)) {
-      for (strip.begin = 0; strip.begin < end; strip.begin += width) {
-        strip.end = lesser(strip.begin + width, end);
-        const auto* next_weights = reinterpret_cast<const std::byte*>(strip.b + (strip.begin + width) * inputs);
-        for (int64_t i = 0, tile = 0; i < strips.count(); ++i) {
-          const int rows = strips.rows(i);
-          for (int row = 0; row < rows; ++row, ++tile) {
-            strip.a[row] = scratch.inputs + point * input_stride_ + tile * input_row_;
-            strip.out[row] = scratch.products + point * product_stride_ + tile * kBlockColumns;
-          }
-          strip.prefetch = next_weights + i * inputs * strip.prefetch_step;
-          tile_.multiply[rows](strip);
+      const auto* ahead = reinterpret_cast<const std::byte*>(strip.b + point_floats(columns));
+      for (int64_t tile = 0; tile < tiles; ahead += strip_steps * strip.prefetch_step) {
+        const int64_t rows = strip_height(tiles - tile);
+        for (int64_t row = 0; row < rows; ++row, ++tile) {
+          strip.a[row] = scratch.inputs + point * input_stride_ + tile * input_row_;
+          strip.out[row] = scratch.products + point * product_stride_ + tile * kWinogradColumns;
         }
+        strip.prefetch = ahead;
+        tile_.multiply[rows](strip);
       }
     }
   }
 
-  /// Each row of the tile is a strip: one with no depth left if its sums are finite, and otherwise with all of it.
   void write_tile(const ConvolutionOperands& call, const Corner& corner, const float* products, Range columns,
                   const Scratch& scratch) const {
     const Geometry& g = geometry_;
-    const int64_t width = columns.end - columns.begin;
-    Strip strip{.end = width,
-                .b = call.weights + transformed_floats() + columns.begin * filters_.depth(),
+    const int64_t addend_offset = addend_.offset(corner.image, corner.y, corner.x) + columns.begin;
+    const WinogradTile tile{.products = products,
+                            .stride = product_stride_,
+                            .channels = columns.end - columns.begin,
+                            .rows = lesser(form_.tile, g.out_height - corner.y),
+                            .columns = lesser(form_.tile, g.out_width - corner.x),
+                            .out = call.out + g.out.offset(corner.image, corner.y, corner.x) + columns.begin,
+                            .out_y_stride = g.out.y,
+                            .out_x_stride = g.out.x,
+                            .addend = {offset_unless_null(call.addend, addend_offset), addend_.y, addend_.x},
+                            .finish = &finish_,
+                            .scale = offset_unless_null(call.scale, columns.begin),
+                            .bias = offset_unless_null(call.bias, columns.begin)};
+    if (!form_.write_tile(tile)) {
+      convolve_directly(tile, read_patch(call, corner, scratch),
+                        call.weights + transformed_floats() + columns.begin * filters_.depth());
+    }
+  }
+
+  void convolve_directly(const WinogradTile& tile, const WinogradPatch& patch, const float* panels) const {
+    const Segments segments = filters_.segments({.y = patch.y_stride, .x = patch.x_stride}, tile_);
+    Strip strip{.end = tile.channels,
+                .segments = segments.data(),
+                .segment_count = static_cast<int64_t>(segments.size()),
+                .b = panels,
                 .b_step = tile_.panel,
                 .panel_stride = filters_.depth() * tile_.panel,
-                .finish = &finish_,
-                .scale = offset_unless_null(call.scale, columns.begin),
-                .bias = offset_unless_null(call.bias, columns.begin),
-                .partial_stride = kBlockColumns};
-
-    const bool finite = form_.transform_output(products, product_stride_, width, scratch.sums, kBlockColumns);
-    const WinogradPatch patch = finite ? WinogradPatch{} : read_patch(call, corner, scratch);
-    std::array<Segment, 9> taps;
-    if (!finite) {
-      for (int64_t tap = 0; tap < 9; ++tap) {
-        taps[tap] = {tap / 3 * patch.y_stride + tap % 3 * patch.x_stride, tap * filters_.inputs * tile_.panel,
-                     filters_.inputs};
-      }
-      strip.segments = taps.data();
-      strip.segment_count = taps.size();
-    }
-
-    const int64_t rows = lesser(form_.tile, g.out_height - corner.y),
-                  pixels = lesser(form_.tile, g.out_width - corner.x);
-    for (int64_t y = 0; y < rows; ++y) {
-      strip.partial = finite ? scratch.sums + y * form_.tile * kBlockColumns : nullptr;
-      for (int64_t x = 0; x < pixels; ++x) {
+                .finish = tile.finish,
+                .scale = tile.scale,
+                .bias = tile.bias};
+    for (int64_t y = 0; y < tile.rows; ++y) {
+      for (int64_t x = 0; x < tile.columns; ++x) {
         strip.a[x] = patch.data + y * patch.y_stride + x * patch.x_stride;
-        strip.out[x] = call.out + g.out.offset(corner.image, corner.y + y, corner.x + x) + columns.begin;
-        strip.addend[x] =
-            offset_unless_null(call.addend, addend_.offset(corner.image, corner.y + y, corner.x + x) + columns.begin);
+        strip.out[x] = tile.out + y * tile.out_y_stride + x * tile.out_x_stride;
+        strip.addend[x] = offset_unless_null(tile.addend.data, y * tile.addend.y_stride + x * tile.addend.x_stride);
       }
-      tile_.multiply[pixels](strip);
+      tile_.multiply[tile.columns](strip);
     }
   }
 

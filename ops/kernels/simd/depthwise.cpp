@@ -9,6 +9,18 @@ constexpr int span(int taps, int stride) {
   return (kDepthwisePixels - 1) * stride + taps;
 }
 
+/// Each vector of channels fetches its share of a row of the next tile's pixels, in the order of their addresses.
+template <int Stride>
+STILLRUN_INLINE void prefetch_share(const float* pixel, int64_t shift, int64_t channel) {
+  constexpr int kPixels = kDepthwisePixels * Stride;
+  // The address is only a hint and may leave its object.
+  const uintptr_t share = reinterpret_cast<uintptr_t>(pixel) + (shift + channel * kPixels) * sizeof(float);
+  STILLRUN_UNROLL
+  for (int offset = 0; offset < kPixels * kLanes; offset += kLineFloats) {
+    __builtin_prefetch(reinterpret_cast<const void*>(share + offset * sizeof(float)));
+  }
+}
+
 /// Computes `lanes` channels of one tile, whose pixels lie `shift` floats after those in the table.
 template <int Taps, int Stride>
 STILLRUN_INLINE void convolve_vector(const DepthwiseTiles& tiles, const Destination& to, const float* weights,
@@ -19,6 +31,9 @@ STILLRUN_INLINE void convolve_vector(const DepthwiseTiles& tiles, const Destinat
 
   const float* const* pixels = tiles.pixels;
   for (int64_t run = 0; run < tiles.runs; ++run, pixels += kSpan, weights += Taps * kLanes) {
+    if (tiles.prefetches && run >= tiles.runs - Stride) {
+      prefetch_share<Stride>(pixels[Taps - 1], shift + tiles.in_step, channel);
+    }
     STILLRUN_UNROLL
     for (int pixel = 0; pixel < kSpan; ++pixel) {
       const Vec value = load_up_to(pixels[pixel] + (shift + channel), lanes);

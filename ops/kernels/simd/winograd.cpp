@@ -1,4 +1,4 @@
-#include "ops/kernels/simd/vec.h"
+#include "ops/kernels/simd/finish.h"
 #include "ops/kernels/winograd_loops.h"
 
 // For a finite point, `to_points` weighs the pixels by the coefficients of the polynomial whose roots are the other
@@ -30,8 +30,8 @@ struct Two {
 struct Four {
   static constexpr int kTile = 4;
 
-  // Points that are nearly reciprocal keep all the coefficients close to 1, and so amplify rounding errors less than
-  // 1 and 2 would. Their powers are exact in float32.
+  // Points that are nearly reciprocal keep the coefficients close to 1, which limits how much they amplify rounding
+  // errors. The powers of these two are exact in float32.
   static constexpr float kP = 0.625F, kQ = 1.5F;
   static constexpr float kP2 = kP * kP, kQ2 = kQ * kQ;
 
@@ -92,30 +92,61 @@ void transform_input(const WinogradPatch& patch, int64_t channels, float* to, in
   }
 }
 
+constexpr int kVectors = kWinogradColumns / kLanes;
+
+/// Applies the epilogue to the sums of one output, `Vectors` at a time and then ever fewer.
+template <int Vectors>
+STILLRUN_INLINE void finish_pixel(const Vec* sums, const Destination& to, int64_t channel, int64_t end) {
+  for (; end - channel > (Vectors - 1) * kLanes; channel += Vectors * kLanes, sums += Vectors) {
+    Vec registers[1][Vectors];
+    for_each_register<1, Vectors>([&](int, int v) { registers[0][v] = sums[v]; });
+    finish_and_store(registers, to, channel, end - channel - (Vectors - 1) * kLanes);
+  }
+  if constexpr (Vectors > 1) {
+    finish_pixel<Vectors / 2>(sums, to, channel, end);
+  }
+}
+
 template <class Form>
-bool transform_output(const float* from, int64_t stride, int64_t channels, float* to, int64_t pixel_stride) {
+bool write_tile(const WinogradTile& tile) {
   constexpr int kTile = Form::kTile, kPatch = kTile + 2;
+  Vec sums[kTile][kTile][kVectors];
   Vec totals[kTile] = {};
-  for (int64_t channel = 0; channel < channels; channel += kLanes) {
+  for (int64_t v = 0; v * kLanes < tile.channels; ++v) {
     transform_square<kPatch, kTile, Form::from_points>(
-        [&](int y, int x) { return load(from + (y * kPatch + x) * stride + channel); },
+        [&](int y, int x) { return load(tile.products + (y * kPatch + x) * tile.stride + v * kLanes); },
         [&](int y, int x, Vec value) {
-          store(to + (y * kTile + x) * pixel_stride + channel, value);
+          sums[y][x][v] = value;
           totals[y] += value;
         });
   }
-  // A sum is finite only if all its terms are.
+
+  // A total is finite only if all its terms are.
   Vec total{};
   STILLRUN_UNROLL
   for (const Vec& of_row : totals) {
     total += of_row;
   }
-  return __builtin_isfinite(sum_of_lanes(total)[0]);
+  if (!__builtin_isfinite(sum_of_lanes(total)[0])) {
+    return false;
+  }
+
+  const WinogradPatch& addends = tile.addend;
+  for (int64_t y = 0; y < tile.rows; ++y) {
+    for (int64_t x = 0; x < tile.columns; ++x) {
+      float* out = tile.out + y * tile.out_y_stride + x * tile.out_x_stride;
+      const float* addend =
+          addends.data != nullptr ? addends.data + y * addends.y_stride + x * addends.x_stride : nullptr;
+      finish_pixel<lesser(kVectors, 8)>(sums[y][x], {*tile.finish, tile.scale, tile.bias, &addend, &out}, 0,
+                                        tile.channels);
+    }
+  }
+  return true;
 }
 
 constexpr WinogradLoops kLoops{
-    .two = {Two::kTile, {0, 1, -1}, transform_input<Two>, transform_output<Two>},
-    .four = {Four::kTile, {0, Four::kP, -Four::kP, Four::kQ, -Four::kQ}, transform_input<Four>, transform_output<Four>},
+    .two = {Two::kTile, {0, 1, -1}, transform_input<Two>, write_tile<Two>},
+    .four = {Four::kTile, {0, Four::kP, -Four::kP, Four::kQ, -Four::kQ}, transform_input<Four>, write_tile<Four>},
 };
 
 }  // namespace
