@@ -10,7 +10,7 @@ from ctypes import c_int64
 import torch
 
 from fuzz.generator import generate
-from fuzz.judge import DEAD_CODE, ILL_CONDITIONED, judge
+from fuzz.judge import ILL_CONDITIONED, LOST_IN_SCRIPTING, judge
 
 HANG_SECONDS = 30
 
@@ -44,7 +44,7 @@ def main() -> int:
 
     context = multiprocessing.get_context("fork")
     current = context.RawValue(c_int64)
-    counts = {what: context.RawValue(c_int64) for what in ("failed", DEAD_CODE, ILL_CONDITIONED)}
+    counts = {what: context.RawValue(c_int64) for what in ("failed", LOST_IN_SCRIPTING, ILL_CONDITIONED)}
     while seeds:
         worker = context.Process(target=work, args=(seeds, current, counts))
         worker.start()

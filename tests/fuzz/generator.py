@@ -161,9 +161,8 @@ class Generator:
             f"{h} = " + self.choice(f"{xs}[0]", f"torch.zeros_like({xs}[0])", f"{xs}[-1] * 2", self.tensor()[0]),
             f"{g} = " + self.choice(h, f"{h}.clone()"),
         ]
-        start += {"append": [f"{steps}: List[Tensor] = []"], "rows": [f"{out} = torch.zeros_like({xs})"]}.get(
-            collect, []
-        )
+        if collect != "nothing":
+            start.append(f"{steps}: List[Tensor] = []" if collect == "append" else f"{out} = torch.zeros_like({xs})")
         trips = self.choice(f"{xs}.size(0)", f"{xs}.size(0)", f"{xs}.size(0)", "n")
         index = self.choice(t, t, t, f"-1 - {t}") if trips != "n" else f"{t} % {xs}.size(0)"
         read = self.choice(f"{xs}[{index}]", f"{xs}[{index}]", f"{xs}.unbind(0)[{index}]")
@@ -180,11 +179,12 @@ class Generator:
                     f"{h}, {g} = {new}.sin() + {t}, {h}",
                 )
             ]
-            kept = self.choice(h, self.tensor(lambda x: x.shape == sequence.shape[1:])[0])
-            return lines + {
-                "append": [f"{steps}.append({kept})"],
-                "rows": [f"{out}[{index}].copy_({kept}.clone())"],
-            }.get(collect, [])
+            if collect != "nothing":
+                kept = self.choice(h, self.tensor(lambda x: x.shape == sequence.shape[1:])[0])
+                lines.append(
+                    f"{steps}.append({kept})" if collect == "append" else f"{out}[{index}].copy_({kept}.clone())"
+                )
+            return lines
 
         started = dict(self.values)
         exec("\n".join(start), dict(SCOPE), started)

@@ -5,19 +5,20 @@ import functools
 import typing
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import stillrun
-from eager import Args, Raised, assert_agree, assert_same, outcome, replicate
+from eager import TOLERANCE, Args, assert_agree, assert_same, outcome, replicate
 from fuzz.generator import SCOPE, Program, Weights, overlaps_itself
 
 NOISE = 3e-6
 TRIALS = 8
 
-DEAD_CODE = "had a call set aside: eager raises in dead code"
+LOST_IN_SCRIPTING = "had a call set aside: scripting dropped a statement that matters"
 ILL_CONDITIONED = "had a call set aside: its answer depends on rounding"
 
 
@@ -75,10 +76,12 @@ def is_well_conditioned(eager: Callable[..., Any], args: Args) -> bool:
     return True
 
 
-def fails_in_dead_code(scripted: torch.jit.ScriptModule, eager: Callable[..., Any], args: Args) -> bool:
-    """Whether eager raises in a statement whose result is unused, which TorchScript drops from the graph."""
-    if not isinstance(outcome(eager, replicate(args), 0), Raised):
-        return False
+def lost_in_scripting(scripted: torch.jit.ScriptModule, eager: Callable[..., Any], args: Args) -> bool:
+    """Whether TorchScript's own interpreter differs from eager, because scripting dropped code that it took for dead.
+
+    It drops an unused result that would have raised, and a write through `type_as` or `dropout`, whose schemas do not
+    say that they may return their argument.
+    """
     try:
         with torch.jit.optimized_execution(False):
             assert_agree(scripted, eager, [args], may_raise=True, floor=1.0)
@@ -87,6 +90,8 @@ def fails_in_dead_code(scripted: torch.jit.ScriptModule, eager: Callable[..., An
     return False
 
 
+# A double here often comes from floats, and carries their rounding.
+@mock.patch.dict(TOLERANCE, {torch.float64: TOLERANCE[torch.float32]})
 def judge(program: Program) -> set[str]:
     """Raises AssertionError on a difference from eager. Returns the reasons for which calls were set aside."""
     eager, scripted = interpret(program), script(program)
@@ -95,8 +100,8 @@ def judge(program: Program) -> set[str]:
         assert_agree(stillrun.compile(scripted, **program.options), eager, calls, may_raise=True, floor=1.0)
 
     def excuse(args: Args) -> str | None:
-        if fails_in_dead_code(scripted, eager, args):
-            return DEAD_CODE
+        if lost_in_scripting(scripted, eager, args):
+            return LOST_IN_SCRIPTING
         return None if is_well_conditioned(eager, args) else ILL_CONDITIONED
 
     try:

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 import stillrun
 from eager import Args, assert_agree, check
 
-pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::torch.jit.TracerWarning", "ignore::FutureWarning", "ignore:(?s).*(deprecated|prototype stage)"
+)
 
 VOCABULARY = 50
 BATCHES_AND_LENGTHS = [(2, 7), (3, 12), (1, 5), (4, 9)]
@@ -133,12 +135,23 @@ def sequences(batch, length):
     return (torch.randn(batch, length, 12),)
 
 
+class Recurrent(nn.Module):
+    """A scripted nn.LSTM or nn.GRU has overloads in place of a `forward`, so it needs a parent."""
+
+    def __init__(self, layers: nn.RNNBase) -> None:
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, x: Tensor):
+        return self.layers(x)
+
+
 def lstm():
-    return Architecture(nn.LSTM(12, 10, num_layers=2, bidirectional=True, batch_first=True), sequences)
+    return Architecture(Recurrent(nn.LSTM(12, 10, num_layers=2, bidirectional=True, batch_first=True)), sequences)
 
 
 def gru():
-    return Architecture(nn.GRU(12, 10, num_layers=2), sequences)
+    return Architecture(Recurrent(nn.GRU(12, 10, num_layers=2)), sequences)
 
 
 def transformer_encoder():

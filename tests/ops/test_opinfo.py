@@ -15,6 +15,9 @@ import stillrun
 from eager import assert_agree
 from ops.opinfo import Unfit, aten_name, make_program, other_shapes
 
+# The samples use deprecated and unusual forms on purpose.
+pytestmark = pytest.mark.filterwarnings("ignore")
+
 EVERYTHING = os.environ.get("STILLRUN_OPINFO") == "all"
 QUICK_SAMPLES = {torch.float32: 8, torch.int64: 2, torch.bool: 2, torch.float64: 1}
 DTYPES = [*QUICK_SAMPLES, *([torch.int32, torch.uint8, torch.bfloat16, torch.complex64] if EVERYTHING else [])]
@@ -68,13 +71,14 @@ def test_samples_match_eager(op, in_place, record_property):
     samples = []
     for dtype in DTYPES:
         if dtype in op.supported_dtypes("cpu"):
-            # Reference inputs add strided, large and extreme values to the samples.
-            make = op.reference_inputs if EVERYTHING and dtype == torch.float32 else op.sample_inputs
-            samples += spread(list(make("cpu", dtype)), QUICK_SAMPLES.get(dtype))
+            # Reference inputs add strided, large and extreme values. The methods that wrap these functions walk the
+            # Python stack for each sample, which takes longer than the test.
+            make = (EVERYTHING and dtype == torch.float32 and op.reference_inputs_func) or op.sample_inputs_func
+            samples += spread(list(make(op, "cpu", dtype, False)), QUICK_SAMPLES.get(dtype))
     compare(op, in_place, samples, record_property)
 
 
 @pytest.mark.parametrize(("op", "in_place"), [variant for variant in VARIANTS if variant.values[0].error_inputs_func])
 def test_error_inputs_raise_as_in_eager(op, in_place, record_property):
-    samples = [error.sample_input for error in op.error_inputs("cpu")]
+    samples = [error.sample_input for error in op.error_inputs_func(op, "cpu")]
     compare(op, in_place, spread(samples, 8), record_property)

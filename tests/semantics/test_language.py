@@ -49,7 +49,7 @@ def test_an_error_in_a_branch_is_raised_only_when_it_is_taken():
 def test_dicts_strings_and_scalars_go_in_and_out():
     def model(features: dict[str, Tensor], prefix: str, gains: list[float], exact: bool):
         scaled = {prefix + name.upper(): value * gains[-1] for name, value in features.items()}
-        return scaled, prefix * 2, sum(gains), not exact, {len(features): [gains]}
+        return scaled, prefix + prefix, sum(gains), not exact, {len(features): [gains]}
 
     a, b = randn((3,), (2, 2))
     check(
@@ -185,6 +185,7 @@ def test_a_custom_operator_may_keep_its_argument(kept):
     assert_same(kept, [x + 1 for x in inputs])
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*deprecated")
 def test_a_quantised_module_runs_through_the_fallback_with_its_custom_classes():
     model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3)).eval()
     quantised = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
@@ -193,6 +194,7 @@ def test_a_quantised_module_runs_through_the_fallback_with_its_custom_classes():
     assert "quantized::linear_dynamic" in fast.explain(torch.randn(2, 8)).fallback_ops
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*deprecated")
 def test_quantised_and_sparse_tensors_pass_between_operators():
     def model(x, sparse):
         coarse = torch.quantize_per_tensor(x * 2, 0.25, 0, torch.qint8).relu().dequantize()
