@@ -13,9 +13,6 @@ namespace {
 // Some ten slots and operands of this size stay in an L1 of 32 KB.
 constexpr int64_t kTileFloats = 512;
 
-// From this many vectors on, a row repays the dispatch of each operator, and broadcast operands need no copy.
-constexpr int64_t kLongRowVectors = 32;
-
 constexpr int kElementBytes[] = {4, 8, 8, 4, 2, 1, 1, 1};
 
 /// The iteration space as a nest of planes, each cut into tiles. The operands are the inputs, then the outputs.
@@ -25,7 +22,7 @@ struct Tiling {
   int64_t tile_rows, tile_columns;
 };
 
-Tiling tile(const Elementwise& work, int lanes) {
+Tiling tile(const Elementwise& work) {
   const bool along_rows = !work.sizes.empty() && std::ranges::any_of(work.program.instructions, [](const auto& step) {
     return step.kind == Instruction::Kind::Apply && step.op->along_rows;
   });
@@ -53,8 +50,7 @@ Tiling tile(const Elementwise& work, int lanes) {
 
   const int64_t columns = tiling.columns.size;
   tiling.tile_columns = along_rows ? columns : std::min(columns, even_piece(columns, kTileFloats, kMaxGroup));
-  const bool is_long = columns >= std::min(kLongRowVectors * lanes, kTileFloats);
-  tiling.tile_rows = is_long ? 1 : std::min(tiling.rows.size, kTileFloats / columns);
+  tiling.tile_rows = std::clamp<int64_t>(kTileFloats / columns, 1, tiling.rows.size);
   return tiling;
 }
 
@@ -83,7 +79,7 @@ class ElementwiseKernel final : public Kernel {
  public:
   ElementwiseKernel(const Elementwise& work, Target target)
       : loops_(loops_for<ElementwiseLoops>(target.isa)),
-        tiling_(tile(work, loops_.lanes)),
+        tiling_(tile(work)),
         access_(choose_access(work, tiling_)),
         // Staging may write a vector past the tile.
         program_(work.program, access_, round_up(tiling_.tile_rows * tiling_.tile_columns, kLineFloats) + kLineFloats,

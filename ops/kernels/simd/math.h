@@ -178,8 +178,9 @@ STILLRUN_INLINE Vec log1p_near_zero(Vec f) {
 
 /// `logarithm` where `x` is positive and finite, and what a logarithm of `x` must be elsewhere.
 STILLRUN_INLINE Vec with_log_limits(Vec x, Vec logarithm) {
-  const Vec limit = x == 0 ? splat(-kInfinity) : from_bits(bits(x) | (x < 0));
-  return (x > 0) & (x < kInfinity) ? logarithm : limit;
+  // The difference is below every logarithm, unless it is infinite or NaN.
+  const Vec above_zero = at_least(x - __FLT_MAX__, logarithm);
+  return from_bits(bits(x == 0 ? splat(-kInfinity) : above_zero) | (x < 0));
 }
 
 /// `n * per_doubling + log(m) * per_e` for `x = 2^n * m`.

@@ -9,27 +9,42 @@ namespace {
 
 constexpr int kPanel = 2 * kLanes;
 
-/// The most vectors of columns, a power of two, whose sums leave a quarter of the registers for the operands.
+/// The most vectors of columns, a power of two, whose sums and operands leave one register for the compiler's moves.
 constexpr int widest(int rows) {
   int vectors = 8;
-  while (rows * vectors > kRegisters * 3 / 4) {
+  while (rows * vectors + lesser(rows, vectors) + 1 >= kRegisters) {
     vectors /= 2;
   }
   return vectors;
+}
+
+/// Loads a vector of B once for all the rows. Left alone, GCC folds the load into each row's FMA.
+template <int Rows>
+STILLRUN_INLINE Vec load_b(const float* b, int v, int64_t panel_stride) {
+  Vec values = load(b + v / 2 * panel_stride + v % 2 * kLanes);
+#if defined(STILLRUN_NATIVE_AVX2)
+  if constexpr (Rows > 1) {
+    asm("" : "+x"(values));
+  }
+#endif
+  return values;
 }
 
 /// Adds one step of the depth. Whichever operand takes fewer registers is the one held in them.
 template <int Rows, int Vectors>
 STILLRUN_INLINE void step(Vec (&sums)[Rows][Vectors], const float* const (&a)[Rows], int64_t k, const float* b,
                           int64_t panel_stride) {
+  Vec columns[Vectors];
+  const auto add = [&](int row, int v) __attribute__((always_inline)) {
+    if (row == 0) {
+      columns[v] = load_b<Rows>(b, v, panel_stride);
+    }
+    sums[row][v] = fma(splat(a[row][k]), columns[v], sums[row][v]);
+  };
   if constexpr (Vectors <= Rows) {
-    for_each_register<Rows, Vectors>([&](int row, int v) __attribute__((always_inline)) {
-      sums[row][v] = fma(splat(a[row][k]), load(b + v / 2 * panel_stride + v % 2 * kLanes), sums[row][v]);
-    });
+    for_each_register<Rows, Vectors>(add);
   } else {
-    for_each_register<Vectors, Rows>([&](int v, int row) __attribute__((always_inline)) {
-      sums[row][v] = fma(splat(a[row][k]), load(b + v / 2 * panel_stride + v % 2 * kLanes), sums[row][v]);
-    });
+    for_each_register<Vectors, Rows>([&](int v, int row) __attribute__((always_inline)) { add(row, v); });
   }
 }
 
@@ -138,8 +153,24 @@ void pack_vector(const Matrix& b, const float* from, int64_t columns, float* to)
   }
 }
 
+/// Copies whole panels of a matrix whose rows are contiguous, reading each row once from end to end.
+void pack_rows(const Matrix& b, int64_t count, float* panels, int64_t panel_stride) {
+  for (int64_t k = 0; k < b.rows; ++k) {
+    const float* from = b.data + k * b.row_stride;
+    float* to = panels + k * kPanel;
+    for (int64_t panel = 0; panel < count; ++panel, from += kPanel, to += panel_stride) {
+      store(to, load(from));
+      store(to + kLanes, load(from + kLanes));
+    }
+  }
+}
+
 void pack(const Matrix& b, float* panels, int64_t panel_stride) {
-  for (int64_t column = 0; column < round_up(b.columns, kPanel); column += kLanes) {
+  const int64_t copied = b.column_stride == 1 ? b.columns / kPanel : 0;
+  if (copied > 0) {
+    pack_rows(b, copied, panels, panel_stride);
+  }
+  for (int64_t column = copied * kPanel; column < round_up(b.columns, kPanel); column += kLanes) {
     float* to = panels + column / kPanel * panel_stride + column % kPanel;
     if (column < b.columns) {
       pack_vector(b, b.data + column * b.column_stride, b.columns - column, to);

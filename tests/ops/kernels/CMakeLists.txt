@@ -4,12 +4,14 @@ file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
 # The time goes to ATen and the kernels, so optimising these would only slow the build.
 add_library(kernel_cases STATIC ${cases} harness.cpp)
 target_link_libraries(kernel_cases PUBLIC stillrun_kernels GTest::gtest)
-target_compile_options(kernel_cases PUBLIC -O0 -fPIC)
+target_compile_options(kernel_cases PRIVATE -O0)
 target_precompile_headers(kernel_cases PRIVATE <ATen/ATen.h> <gtest/gtest.h>)
 
 add_executable(kernel_tests ${tests})
 target_link_libraries(kernel_tests PRIVATE kernel_cases GTest::gtest_main)
+# A precompiled header serves only the flags that it was built with, and an executable would get -fPIE.
 set_target_properties(kernel_tests PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+target_compile_options(kernel_tests PRIVATE -O0 -fPIC)
 target_precompile_headers(kernel_tests REUSE_FROM kernel_cases)
 add_test(NAME kernel_tests COMMAND kernel_tests)
 # Idle threads that spin make the many small parallel calls crawl on a busy machine.
