@@ -16,6 +16,10 @@ function(add_instruction_set isa lanes)
   target_sources(stillrun_kernels PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
+# On x86 GCC leaves the long chain of each vector in one piece. Interleaving them saves a tenth of exp, tanh and GELU.
+set_source_files_properties(simd/elementwise.cpp PROPERTIES
+  COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
+
 add_instruction_set(Baseline 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # Generic tuning would split each unaligned 256-bit load in two.
