@@ -1,0 +1,155 @@
+#include "ops/aten.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/ones.h>
+
+#include <mutex>
+
+namespace stillrun::ops {
+namespace {
+
+using Handle = std::shared_ptr<const c10::OperatorHandle>;
+
+/// ATen's overloads by qualified name.
+const std::unordered_map<std::string, std::vector<Handle>>& aten_overloads() {
+  static const auto all = [] {
+    std::unordered_map<std::string, std::vector<Handle>> result;
+    for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+      if (auto op = name.name.starts_with("aten::") ? c10::Dispatcher::singleton().findSchema(name) : std::nullopt) {
+        result[name.name].push_back(std::make_shared<const c10::OperatorHandle>(*op));
+      }
+    }
+    return result;
+  }();
+  return all;
+}
+
+bool writes_one_out(const c10::FunctionSchema& schema) {
+  return schema.returns().size() == 1 && !schema.arguments().empty() && schema.arguments().back().is_out();
+}
+
+AtenOverloads search(const std::string& name, const c10::FunctionSchema& wanted) {
+  AtenOverloads result;
+  const auto named = aten_overloads().find(name);
+  if (named == aten_overloads().end()) {
+    return result;
+  }
+  for (const Handle& op : named->second) {
+    const c10::FunctionSchema& schema = op->schema();
+    const bool out = writes_one_out(schema);
+    const auto same_type = [](const c10::Argument& a, const c10::Argument& b) { return *a.type() == *b.type(); };
+    if (schema.returns().size() == 1 && (out || !schema.hasAnyAliasInfo()) &&
+        std::ranges::equal(c10::ArrayRef(schema.arguments()).slice(0, schema.arguments().size() - (out ? 1 : 0)),
+                           wanted.arguments(), same_type)) {
+      (out ? result.out : result.functional) = op;
+    }
+  }
+  return result;
+}
+
+class AtenKernel final : public kernels::Kernel {
+ public:
+  AtenKernel(const Step& step, size_t first_header)
+      : call_(*step.as<AtenCall>()), inputs_(step.inputs.size()), first_header_(first_header) {
+    specs_.assign(step.inputs.begin(), step.inputs.end());
+    specs_.insert(specs_.end(), step.outputs.begin(), step.outputs.end());
+  }
+
+  void run(const kernels::Operands& operands) const override {
+    Stack stack = call_.arguments;
+    for (size_t i = 0; i < specs_.size(); ++i) {
+      at::Tensor& header = operands.headers[first_header_ + i];
+      if (!header.defined()) {
+        header = make_header(hollow_storage(specs_[i].span_bytes()), specs_[i]);
+      }
+      point_at(header, i < inputs_ ? operands.inputs[i] : operands.outputs[i - inputs_]);
+      stack[call_.positions[i]] = header;
+    }
+    call_.op->callBoxed(stack);
+  }
+
+  std::string_view name() const override { return "aten"; }
+
+ private:
+  AtenCall call_;
+  std::vector<TensorSpec> specs_;
+  size_t inputs_, first_header_;
+};
+
+bool is_runtime_number(const at::Tensor& tensor, Builder& builder) {
+  return tensor.unsafeGetTensorImpl()->is_wrapped_number() && !builder.is_constant(tensor);
+}
+
+}  // namespace
+
+const AtenOverloads& find_overloads(const std::string& name, const c10::FunctionSchema& schema) {
+  static std::mutex mutex;
+  static std::unordered_map<const c10::FunctionSchema*, AtenOverloads> known;
+  const std::scoped_lock lock(mutex);
+  auto [entry, added] = known.try_emplace(&schema);
+  if (added) {
+    entry->second = search(name, schema);
+  }
+  require(entry->second.functional && entry->second.out);
+  return entry->second;
+}
+
+std::vector<std::string> pointwise_aten_operators() {
+  std::vector<std::string> names;
+  for (const auto& [name, overloads] : aten_overloads()) {
+    if (std::ranges::any_of(overloads, [](const Handle& op) {
+          return op->hasTag(at::Tag::pointwise) && !op->hasTag(at::Tag::nondeterministic_seeded) &&
+                 writes_one_out(op->schema());
+        })) {
+      names.push_back(name.substr(name.find("::") + 2));
+    }
+  }
+  return names;
+}
+
+c10::ScalarType probe_dtype(const AtenOverloads& overloads, Stack arguments, Builder& builder) {
+  for (c10::IValue& argument : arguments) {
+    if (argument.isTensor() && !(argument.toTensor().dim() == 0 && builder.is_constant(argument.toTensor()))) {
+      const at::Tensor& tensor = argument.toTensor();
+      require(!is_runtime_number(tensor, builder));
+      argument = at::ones(Dims(tensor.dim(), 1), tensor.scalar_type());
+    }
+  }
+  overloads.functional->callBoxed(arguments);
+  return arguments[0].toTensor().scalar_type();
+}
+
+TensorView emit_aten(Builder& builder, const AtenOverloads& overloads, Stack arguments, const TensorSpec& result) {
+  require(result.numel() > 0);
+  Step step{AtenCall{overloads.out}, {}, {builder.trace.allocate(result)}};
+  AtenCall& call = *step.as<AtenCall>();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    // A wrapped number stays as it is, since a header would lose what makes it promote weakly.
+    if (arguments[i].isTensor() && !arguments[i].toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
+      step.inputs.push_back(builder.read(arguments[i].toTensor()));
+      call.positions.push_back(i);
+      arguments[i] = c10::IValue();
+    }
+  }
+  call.positions.push_back(arguments.size());
+  arguments.emplace_back();
+  call.arguments = std::move(arguments);
+  TensorView output = step.outputs[0];
+  builder.emit(std::move(step));
+  return output;
+}
+
+TensorView emit_cast(Builder& builder, const TensorView& source, const TensorSpec& result) {
+  static const Handle copy =
+      std::make_shared<const c10::OperatorHandle>(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", ""));
+  require(result.numel() > 0);
+  TensorView output = builder.trace.allocate(result);
+  builder.emit({AtenCall{copy, {c10::IValue(), c10::IValue(), false}, {1, 0}}, {source}, {output}});
+  return output;
+}
+
+kernels::KernelPtr make_aten_kernel(const Step& step, size_t& headers) {
+  return std::make_unique<AtenKernel>(step, std::exchange(headers, headers + step.inputs.size() + step.outputs.size()));
+}
+
+}  // namespace stillrun::ops

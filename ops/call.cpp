@@ -1,0 +1,67 @@
+#include "ops/call.h"
+
+#include <cmath>
+
+namespace stillrun::ops {
+
+const c10::IValue& Call::operator[](std::string_view name) const {
+  static const c10::IValue none;
+  const std::optional<int> index = op.schema->argumentIndexWithName(name);
+  return index ? arguments[*index] : none;
+}
+
+TensorView Call::floats(const c10::IValue& value) const {
+  require(value.isTensor() && value.toTensor().scalar_type() == c10::kFloat && value.toTensor().numel() > 0);
+  return builder.read(value.toTensor());
+}
+
+TensorView Call::per_channel(const c10::IValue& value, int64_t channels) const {
+  if (value.isNone()) {
+    return {};
+  }
+  const TensorView view = floats(value);
+  require(view.shape == Shape{channels});
+  return builder.unit_along(view, 0);
+}
+
+bool Call::replay() {
+  results = arguments;
+  op.run(results);
+  return true;
+}
+
+bool Call::give_in_place(const TensorView& value) {
+  const at::Tensor& self = tensor(0);
+  const TensorSpec spec = spec_of(self);
+  require(value.dtype == spec.dtype && value.shape == spec.shape);
+
+  int64_t reach = 0;
+  const Dims order = memory_order(spec);
+  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
+    require(spec.shape[*axis] == 1 || spec.strides[*axis] > reach);  // Else two indices may name one element.
+    reach += (spec.shape[*axis] - 1) * spec.strides[*axis];
+  }
+
+  const TensorView target = builder.read(self);
+  for (const c10::IValue& argument : c10::ArrayRef(arguments).slice(1)) {
+    if (argument.isTensor()) {
+      const TensorView source = builder.read(argument.toTensor());
+      const auto before = [](const TensorView& a, const TensorView& b) {
+        return a.buffer == b.buffer && a.step == b.step && (b.offset - a.offset) * a.element_bytes() >= a.span_bytes();
+      };
+      require(source == target || before(source, target) || before(target, source) ||
+              !builder.trace.shares_storage(source.buffer, target.buffer));
+    }
+  }
+  builder.assign(self, value);
+  return give(self);
+}
+
+float to_float(const c10::Scalar& number) {
+  require(!number.isComplex());
+  const double value = number.toDouble();
+  require(!std::isfinite(value) || std::abs(value) <= std::numeric_limits<float>::max());
+  return number.isIntegral(/*includeBool=*/false) ? static_cast<float>(number.toLong()) : static_cast<float>(value);
+}
+
+}  // namespace stillrun::ops

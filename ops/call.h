@@ -1,0 +1,53 @@
+#pragma once
+
+#include "ops/builder.h"
+#include "ops/operator.h"
+#include "ops/tensor/header.h"
+#include "ops/tensor/layout.h"
+
+namespace stillrun::ops {
+
+/// What a rule sees of one call. Its tensors are plain: hollow or constant. A number that is known only at run time
+/// is a hollow tensor of rank 0.
+struct Call {
+  const Operator& op;
+  Builder& builder;
+  Stack& arguments;
+  c10::ArrayRef<bool> used;  ///< Whether anything reads each result.
+  bool blas_only = false;
+  int threads = 1;
+  Stack results;
+
+  bool has(std::string_view name) const { return op.schema->argumentIndexWithName(name).has_value(); }
+
+  /// None if the schema has no such argument.
+  const c10::IValue& operator[](std::string_view name) const;
+  const c10::IValue& operator[](size_t index) const { return arguments[index]; }
+  const c10::IValue& operator[](int index) const { return arguments[index]; }
+
+  const at::Tensor& tensor(size_t index) const { return arguments[index].toTensor(); }
+
+  /// Declines unless the value is a float32 tensor with elements.
+  TensorView floats(const c10::IValue& value) const;
+
+  /// The same for a constant with one value per channel, or the absent view for None.
+  TensorView per_channel(const c10::IValue& value, int64_t channels) const;
+
+  /// Runs the operator itself on the arguments.
+  bool replay();
+
+  bool give(c10::IValue result) {
+    results.push_back(std::move(result));
+    return true;
+  }
+  bool give(const TensorView& value, const TensorSpec& eager) { return give(builder.publish(value, eager)); }
+  bool give_contiguous(const TensorView& value) { return give(value, contiguous_spec(value.dtype, value.shape)); }
+
+  /// Writes a new value to the first argument and gives that. Declines where eager looks for overlap and finds it.
+  bool give_in_place(const TensorView& value);
+};
+
+/// Declines a finite number that float32 cannot hold, for which ATen raises.
+float to_float(const c10::Scalar& number);
+
+}  // namespace stillrun::ops

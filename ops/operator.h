@@ -1,0 +1,42 @@
+#pragma once
+
+#include <ATen/core/function_schema.h>
+#include <ATen/core/ivalue.h>
+
+#include <functional>
+
+namespace stillrun::ops {
+
+struct Call;
+using Stack = std::vector<c10::IValue>;
+
+/// Emits the steps of one call and sets its results. It returns false, or throws, to leave the call to the fallback,
+/// which also raises any error in eager's words. So a rule checks all that eager checks, and reports nothing.
+using Rule = std::function<bool(Call&)>;
+
+/// An operator as one node of a graph calls it.
+struct Operator {
+  /// What a call may do to an input.
+  struct Access {
+    bool written = false;
+    bool aliased = false;  ///< A result, or a written input, may share or hold its memory.
+  };
+
+  c10::Symbol name;
+  const c10::FunctionSchema* schema = nullptr;  ///< Null for the structure of the language, such as building a list.
+  std::function<void(Stack&)> run;              ///< The fallback: replaces the inputs on the stack by the results.
+  c10::SmallVector<Access, 8> access;
+  bool pure = false;  ///< It writes nothing, and equal inputs give equal results.
+
+  Rule rule;
+  bool reads_no_data = false;  ///< `run` looks at no element of a tensor, so it works on hollow ones too.
+  bool takes_numbers = false;  ///< The rule takes a second argument that is a number known only at run time.
+};
+
+/// Finds the rule of an operator whose name and schema are set, and corrects `access` where the schema is silent.
+void attach_rule(Operator& op);
+
+/// The names of the operators that have a rule, sorted.
+std::vector<std::string> operators_with_rules();
+
+}  // namespace stillrun::ops

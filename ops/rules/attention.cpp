@@ -1,0 +1,66 @@
+#include <cmath>
+
+#include "ops/formula.h"
+#include "ops/registry.h"
+
+namespace stillrun::ops {
+namespace {
+
+/// What is added to the scores: the mask itself, or -inf where a mask of bools is false.
+TensorView additive_mask(Call& call, const at::Tensor& mask) {
+  const TensorView view = call.builder.read(mask);
+  if (view.dtype != c10::kBool) {
+    return call.floats(mask);
+  }
+  Formula formula(call.builder, view.shape);
+  const Formula::Value value = formula.apply(
+      "where", {formula.load(view), formula.constant(0), formula.constant(-std::numeric_limits<float>::infinity())});
+  return formula.store_new(value, contiguous_spec(c10::kFloat, view.shape));
+}
+
+/// Eager's fused kernel lays out the result like the query. Its other path, for the rest, gives a contiguous one.
+bool eager_fuses(const Call& call) {
+  const at::Tensor& query = call.tensor(0);
+  const c10::IValue& mask = call["attn_mask"];
+  return query.dim() == 4 && query.size(3) == call.tensor(2).size(3) && query.stride(3) == 1 &&
+         call.tensor(1).stride(3) == 1 && call.tensor(2).stride(3) == 1 &&
+         (mask.isNone() || mask.toTensor().dim() == 2 || mask.toTensor().dim() == 4);
+}
+
+bool scaled_dot_product_attention(Call& call) {
+  const int64_t rank = call.tensor(0).dim();
+  require((rank == 3 || rank == 4) && call["dropout_p"].toDouble() == 0);
+  const auto heads = [&](size_t index) {
+    const TensorView view = call.builder.unit_along(call.floats(call[index]), -1);
+    require(view.rank() == rank);
+    return rank == 3 ? view.insert(0) : view;
+  };
+  const TensorView q = heads(0);
+  const TensorView k = heads(1);
+  const TensorView v = heads(2);
+  require(k.shape == Shape{q.shape[0], v.shape[1], v.shape[2], q.shape[3]} && v.shape[0] == q.shape[0]);
+  require(call["enable_gqa"].toBool() ? q.shape[1] % k.shape[1] == 0 : q.shape[1] == k.shape[1]);
+
+  const bool causal = call["is_causal"].toBool();
+  TensorView mask;
+  if (!call["attn_mask"].isNone()) {
+    const at::Tensor& given = call["attn_mask"].toTensor();
+    require(!causal && given.dim() >= 2 && given.dim() <= rank);
+    mask = additive_mask(call, given).expand({q.shape[0], q.shape[1], q.shape[2], k.shape[2]});
+  }
+  const float scale = call["scale"].isNone() ? static_cast<float>(1 / std::sqrt(static_cast<double>(q.shape[3])))
+                                             : to_float(call["scale"].toScalar());
+  const TensorView result = call.builder.trace.allocate(
+      dense_spec(c10::kFloat, {q.shape[0], q.shape[1], q.shape[2], v.shape[3]}, {0, 2, 1, 3}));
+  call.builder.emit({Attention{scale, causal}, {q, k, v, mask}, {result}});
+  return eager_fuses(call) ? call.give(result, preserved_spec(spec_of(call.tensor(0))))
+                           : call.give_contiguous(rank == 3 ? result.select(0, 0) : result);
+}
+
+}  // namespace
+
+void add_attention_rules(Registry& registry) {
+  registry.add({"scaled_dot_product_attention"}, scaled_dot_product_attention);
+}
+
+}  // namespace stillrun::ops

@@ -1,0 +1,18 @@
+// Lists, tuples and dicts hold hollow tensors as well as real ones, so their own operators are their rules.
+
+#include "ops/registry.h"
+
+namespace stillrun::ops {
+
+void add_container_rules(Registry& registry) {
+  registry.add_dataless({"prim::ListConstruct", "prim::ListUnpack", "prim::TupleConstruct", "prim::TupleUnpack",
+                         "prim::TupleIndex", "prim::TupleSlice", "prim::DictConstruct", "prim::isinstance", "append",
+                         "extend", "insert", "pop", "reverse", "_set_item", "__getitem__", "len", "keys", "values",
+                         "items"});
+
+  // Two arguments may be one tensor, which their stand-ins do not tell.
+  registry.add({"__is__", "__isnot__"},
+               [](Call& call) { return (call[0].isNone() || call[1].isNone()) && call.replay(); });
+}
+
+}  // namespace stillrun::ops

@@ -1,0 +1,199 @@
+// Operators that move or convert elements.
+
+#include <ATen/ops/scalar_tensor.h>
+
+#include "ops/aten.h"
+#include "ops/formula.h"
+#include "ops/registry.h"
+
+namespace stillrun::ops {
+namespace {
+
+using c10::MemoryFormat;
+
+TensorSpec formatted(const TensorSpec& spec, MemoryFormat format) {
+  if (format == MemoryFormat::Preserve) {
+    return preserved_spec(spec);
+  }
+  if (format == MemoryFormat::Contiguous) {
+    return contiguous_spec(spec.dtype, spec.shape);
+  }
+  require(spec.rank() == (format == MemoryFormat::ChannelsLast ? 4 : 5));
+  return channels_last_spec(spec.dtype, spec.shape);
+}
+
+/// The tensor, broadcast and converted to a new temporary.
+TensorView convert(Builder& builder, const at::Tensor& tensor, const TensorSpec& spec) {
+  const TensorView source = builder.read(tensor);
+  if (source.dtype == spec.dtype) {
+    return builder.copied(source.expand(spec.shape), spec);
+  }
+  // A double may be too small for a float32 and still be true.
+  if (element_of(source.dtype) &&
+      (spec.dtype == c10::kFloat || (spec.dtype == c10::kBool && source.dtype != c10::kDouble))) {
+    Formula formula(builder, spec.shape);
+    const Formula::Value value = formula.load(source);
+    return formula.store_new(spec.dtype == c10::kBool ? formula.apply("ne", {value, formula.constant(0)}) : value,
+                             spec);
+  }
+  require(!c10::isComplexType(source.dtype) && source.shape == spec.shape &&
+          !tensor.unsafeGetTensorImpl()->is_wrapped_number());
+  return emit_cast(builder, source, spec);
+}
+
+bool give_copy(Call& call, c10::ScalarType dtype, MemoryFormat format) {
+  TensorSpec eager = formatted(spec_of(call.tensor(0)), format);
+  eager.dtype = dtype;
+  return call.give(convert(call.builder, call.tensor(0), eager), eager);
+}
+
+MemoryFormat format_or_preserve(const c10::IValue& format) {
+  return format.isNone() ? MemoryFormat::Preserve : format.toMemoryFormat();
+}
+
+bool clone(Call& call) {
+  return give_copy(call, call.tensor(0).scalar_type(), format_or_preserve(call[1]));
+}
+
+bool contiguous(Call& call) {
+  const MemoryFormat format = call[1].toMemoryFormat();
+  require(format != MemoryFormat::Preserve);
+  return call.tensor(0).is_contiguous(format) ? call.give(call[0])
+                                              : give_copy(call, call.tensor(0).scalar_type(), format);
+}
+
+bool to(Call& call) {
+  const at::Tensor& self = call.tensor(0);
+  require(call["device"].isNone() || call["device"].toDevice() == c10::Device(c10::kCPU));
+  require(call["layout"].isNone() || call["layout"].toLayout() == c10::kStrided);
+  require(call["pin_memory"].isNone() || !call["pin_memory"].toBool());
+  const c10::ScalarType dtype = call.has("other")        ? call["other"].toTensor().scalar_type()
+                                : call["dtype"].isNone() ? self.scalar_type()
+                                                         : call["dtype"].toScalarType();
+  const MemoryFormat format = format_or_preserve(call["memory_format"]);
+  const bool forced = call.has("copy") && call["copy"].toBool();
+  if (!forced && dtype == self.scalar_type() &&
+      (format == MemoryFormat::Preserve || format == self.suggest_memory_format())) {
+    return call.give(call[0]);
+  }
+  return give_copy(call, dtype, format);
+}
+
+bool copy_(Call& call) {
+  return call.give_in_place(convert(call.builder, call[1].toTensor(), preserved_spec(spec_of(call.tensor(0)))));
+}
+
+/// A new temporary like `spec` that holds one number.
+TensorView filled(Builder& builder, const c10::Scalar& number, const TensorSpec& spec) {
+  return builder.copied(builder.trace.fold(at::scalar_tensor(number, spec.dtype)).expand(spec.shape), spec);
+}
+
+bool fill_(Call& call) {
+  const TensorSpec spec = preserved_spec(spec_of(call.tensor(0)));
+  if (call["value"].isTensor()) {
+    const at::Tensor& value = call["value"].toTensor();
+    return value.dim() == 0 && value.scalar_type() == spec.dtype && copy_(call);
+  }
+  return call.give_in_place(filled(call.builder, call.has("value") ? call["value"].toScalar() : 0, spec));
+}
+
+/// Copies each piece to its slice along `axis`. Equally spaced pieces of one buffer, as a loop leaves, go in one step.
+void copy_pieces(Builder& builder, c10::ArrayRef<TensorView> pieces, int64_t axis, const TensorView& whole) {
+  constexpr size_t kMaxCopies = 2048;
+  const size_t first_step = builder.trace.steps.size();
+  int64_t start = 0;
+  for (size_t i = 0; i < pieces.size();) {
+    TensorView run = pieces[i];
+    const int64_t gap = i + 1 < pieces.size() ? pieces[i + 1].offset - run.offset : 0;
+    int64_t count = 1;
+    for (TensorView next = run; gap > 0 && i + count < pieces.size(); ++count) {
+      next.offset += gap;
+      if (!(next == pieces[i + count])) {
+        break;
+      }
+    }
+    const int64_t length = run.shape[axis];
+    builder.copy(run.insert(axis, count, gap),
+                 whole.narrow(axis, start, length).insert(axis, count, length * whole.strides[axis]));
+    require(builder.trace.steps.size() - first_step <= kMaxCopies);
+    start += count * length;
+    i += count;
+  }
+}
+
+bool join(Call& call, bool stacked) {
+  std::vector<at::Tensor> tensors = call[0].toTensorVector();
+  require(!tensors.empty());
+  const c10::ScalarType dtype = tensors[0].scalar_type();
+  std::optional<MemoryFormat> format;
+  std::vector<TensorView> pieces;
+  for (at::Tensor& tensor : tensors) {
+    require(tensor.scalar_type() == dtype);
+    if (stacked) {
+      tensor = tensor.unsqueeze(call[1].toInt());
+    }
+    format =
+        !format || format == tensor.suggest_memory_format() ? tensor.suggest_memory_format() : MemoryFormat::Contiguous;
+    if (tensor.dim() != 1 || tensor.numel() != 0) {  // `cat` skips these, whatever the other shapes.
+      pieces.push_back(call.builder.read(tensor));
+    }
+  }
+  require(!pieces.empty());
+  const int64_t axis = pieces[0].shape.axis(call[1].toInt());
+  Dims sizes = pieces[0].shape.dims();
+  sizes[axis] = 0;
+  for (const TensorView& piece : pieces) {
+    require(piece.narrow(axis, 0, sizes[axis]).shape == sizes);
+    sizes[axis] += piece.shape[axis];
+  }
+  const TensorSpec eager = formatted({dtype, sizes}, format.value());
+  const bool images = eager.rank() >= 3 && std::ranges::all_of(pieces, [](const TensorView& piece) {
+                        return piece.shape[1] > 1 && piece.is_unit(1) && !piece.is_contiguous();
+                      });
+  const TensorView whole = call.builder.trace.allocate(images ? channels_last_spec(dtype, sizes) : eager);
+  copy_pieces(call.builder, pieces, axis, whole);
+  return call.give(whole, eager);
+}
+
+bool pad(Call& call) {
+  require(!call.has("mode") || call["mode"].toStringRef() == "constant");
+  const at::Tensor& self = call.tensor(0);
+  const Dims amounts = call[1].toDimVector();
+  require(amounts.size() % 2 == 0 && std::ranges::all_of(amounts, [](int64_t n) { return n >= 0; }));
+  require(std::ranges::any_of(amounts, [](int64_t n) { return n > 0; }) && std::ssize(amounts) <= 2 * self.dim());
+  const TensorView source = call.builder.read(self);
+  Dims sizes = source.shape.dims();
+  for (size_t i = 0; i < amounts.size(); ++i) {
+    sizes[sizes.size() - 1 - i / 2] += amounts[i];
+  }
+  const TensorView number =
+      call.builder.trace.fold(at::scalar_tensor(call["value"].isNone() ? 0 : call["value"].toScalar(), source.dtype));
+  const TensorView whole =
+      call.builder.trace.allocate(dense_spec(source.dtype, sizes, memory_order(preserved_spec(source))));
+  TensorView inside = whole;
+  for (size_t i = 0; i < amounts.size(); i += 2) {
+    const int64_t axis = source.rank() - 1 - static_cast<int64_t>(i / 2);
+    for (const TensorView& border :
+         {inside.narrow(axis, 0, amounts[i]), inside.narrow(axis, amounts[i] + source.shape[axis], amounts[i + 1])}) {
+      call.builder.copy(number.expand(border.shape), border);
+    }
+    inside = inside.narrow(axis, amounts[i], source.shape[axis]);
+  }
+  call.builder.copy(source, inside);
+  return call.give(whole, formatted(whole, self.suggest_memory_format()));
+}
+
+}  // namespace
+
+void add_copy_rules(Registry& registry) {
+  registry.add({"clone"}, clone);
+  registry.add({"contiguous"}, contiguous);
+  registry.add({"to", "type_as"}, to);
+  registry.add({"copy_"}, copy_);
+  registry.add({"fill_", "zero_"}, fill_);
+  registry.add({"cat", "concat", "concatenate"}, [](Call& call) { return join(call, /*stacked=*/false); });
+  registry.add({"stack"}, [](Call& call) { return join(call, /*stacked=*/true); });
+  registry.add({"pad", "constant_pad_nd"}, pad);
+}
+
+}  // namespace stillrun::ops

@@ -1,0 +1,67 @@
+#include <ATen/ops/arange.h>
+
+#include "ops/registry.h"
+
+namespace stillrun::ops {
+namespace {
+
+using Kind = kernels::Gather::Kind;
+
+TensorView table_of(Call& call) {
+  TensorView table = call.floats(call[0]);
+  require(table.rank() == 2 && table.is_unit(1));
+  return table;
+}
+
+/// Indices as one contiguous row.
+TensorView row_of(Call& call, size_t argument) {
+  const TensorView indices = call.builder.read(call.tensor(argument));
+  require((indices.dtype == c10::kLong || indices.dtype == c10::kInt) && indices.numel() > 0);
+  return call.builder.unit_along(call.builder.reshaped(indices, {indices.numel()}), 0);
+}
+
+bool embedding(Call& call) {
+  const TensorView table = table_of(call);
+  const TensorView indices = row_of(call, 1);
+  const TensorView rows = call.builder.trace.allocate(contiguous_spec(c10::kFloat, {indices.numel(), table.shape[1]}));
+  call.builder.emit({Gather{Kind::Sum, 1}, {table, indices, TensorView()}, {rows}});
+  Dims sizes = spec_of(call.tensor(1)).shape.dims();
+  sizes.push_back(table.shape[1]);
+  return call.give_contiguous(rows.reshape(sizes).value());
+}
+
+/// The size of each bag if the starts are constant and evenly spaced, as for a 2-D input, and else 0.
+int64_t even_bag_size(const Trace& trace, const TensorView& starts, int64_t indices) {
+  const std::optional<at::Tensor> known = trace.constant(starts);
+  const int64_t size = indices / starts.numel();
+  return known && size * starts.numel() == indices && known->equal(at::arange(0, indices, size, starts.dtype)) ? size
+                                                                                                               : 0;
+}
+
+bool embedding_bag(Call& call) {
+  const int64_t mode = call["mode"].toInt();
+  require((mode == 0 || mode == 1) && call["per_sample_weights"].isNone() && call["padding_idx"].isNone());
+  require(!call["include_last_offset"].toBool() && call.tensor(1).dim() == 1 && call.tensor(2).dim() == 1);
+  require(std::ranges::count(call.used.slice(1), true) == 0);  // The other results serve the backward pass.
+  const TensorView table = table_of(call);
+  const TensorView indices = row_of(call, 1);
+  const TensorView starts = row_of(call, 2);
+  require(starts.dtype == indices.dtype);
+  const int64_t bag_size = even_bag_size(call.builder.trace, starts, indices.numel());
+  const TensorView bags = call.builder.trace.allocate(contiguous_spec(c10::kFloat, {starts.numel(), table.shape[1]}));
+  call.builder.emit({Gather{mode == 0 ? Kind::Sum : Kind::Mean, bag_size},
+                     {table, indices, bag_size == 0 ? starts : TensorView()},
+                     {bags}});
+  call.give_contiguous(bags);
+  call.results.resize(call.used.size());
+  return true;
+}
+
+}  // namespace
+
+void add_embedding_rules(Registry& registry) {
+  registry.add({"embedding"}, embedding);
+  registry.add({"embedding_bag"}, embedding_bag);
+}
+
+}  // namespace stillrun::ops

@@ -1,0 +1,85 @@
+// Operators that rescale each row or channel. They are pointwise programs, so they fuse with their neighbours.
+
+#include <ATen/ops/rsqrt.h>
+
+#include "ops/formula.h"
+#include "ops/registry.h"
+
+namespace stillrun::ops {
+namespace {
+
+/// A program holds a few whole rows in scratch memory, which should stay in the cache.
+constexpr int64_t kMaxRow = 65536;
+
+bool softmax(Call& call, std::string_view op) {
+  require(call["dtype"].isNone() || call["dtype"].toScalarType() == c10::kFloat);
+  const int64_t axis = call[1].toInt();
+  const TensorView rows = call.floats(call[0]).transpose(axis, -1);
+  require(rows.shape[-1] <= kMaxRow);
+  Formula formula(call.builder, rows.shape);
+  const TensorView result =
+      formula.store_new(formula.apply(op, {formula.load(rows)}), contiguous_spec(c10::kFloat, rows.shape));
+  return call.give_contiguous(result.transpose(axis, -1));
+}
+
+bool normalize_rows(Call& call, std::string_view op) {
+  const TensorView x = call.floats(call[0]);
+  const Shape row = call["normalized_shape"].toDimVector();
+  const int64_t outer_rank = x.rank() - row.rank();
+  require(row.rank() > 0 && outer_rank >= 0 && row == c10::IntArrayRef(x.shape.dims()).slice(outer_rank));
+  require(row.numel() <= kMaxRow);
+  Dims sizes(x.shape.dims().begin(), x.shape.dims().begin() + outer_rank);
+  sizes.push_back(row.numel());
+
+  const float eps = call["eps"].isNone() ? std::numeric_limits<float>::epsilon() : to_float(call["eps"].toScalar());
+  Formula formula(call.builder, sizes);
+  Formula::Value value = formula.apply(op, {formula.load(call.builder.reshaped(x, sizes)), formula.constant(eps)});
+  for (const auto& [name, combine] : {std::pair{"weight", "mul"}, {"bias", "add"}}) {
+    if (!call[name].isNone()) {
+      const TensorView factor = call.floats(call[name]);
+      require(factor.shape == row);
+      value = formula.apply(combine, {value, formula.load(call.builder.reshaped(factor, {row.numel()}))});
+    }
+  }
+  return call.give_contiguous(formula.store_new(value, contiguous_spec(c10::kFloat, sizes)).reshape(x.shape).value());
+}
+
+/// With running statistics it is a scale and a shift per channel, which a product before it takes as its epilogue.
+bool batch_norm(Call& call) {
+  const at::Tensor& input = call.tensor(0);
+  const TensorView x = call.floats(call[0]);
+  const double eps = call["eps"].toDouble();
+  require(!call["training"].toBool() && x.rank() >= 2 && eps > 0);
+  Trace& trace = call.builder.trace;
+  const auto constant = [&](const char* name) {
+    return trace.constant(call.per_channel(call[name], x.shape[1])).value();
+  };
+  at::Tensor scale = at::rsqrt(constant("running_var").add(eps));
+  if (!call["weight"].isNone()) {
+    scale.mul_(constant("weight"));
+  }
+  at::Tensor shift = constant("running_mean").mul(scale).neg_();
+  if (!call["bias"].isNone()) {
+    shift.add_(constant("bias"));
+  }
+  Dims sizes(x.rank() - 1, 1);
+  sizes[0] = x.shape[1];
+  const TensorView scaled = apply(call.builder, "mul", {x, trace.fold(scale.view(sizes))});
+  const TensorView result = apply(call.builder, "add", {scaled, trace.fold(shift.view(sizes))});
+  return input.is_contiguous() || input.suggest_memory_format() == c10::MemoryFormat::Contiguous
+             ? call.give_contiguous(result)
+             : call.give(result, channels_last_spec(c10::kFloat, x.shape));
+}
+
+}  // namespace
+
+void add_normalization_rules(Registry& registry) {
+  registry.add({"softmax"}, [](Call& call) { return softmax(call, "softmax"); });
+  registry.add({"log_softmax"}, [](Call& call) { return softmax(call, "log_softmax"); });
+  registry.add({"layer_norm"}, [](Call& call) { return normalize_rows(call, "standardize"); });
+  registry.add({"rms_norm"},
+               [](Call& call) { return call.tensor(0).is_contiguous() && normalize_rows(call, "rms_normalize"); });
+  registry.add({"batch_norm"}, batch_norm);
+}
+
+}  // namespace stillrun::ops

@@ -1,0 +1,292 @@
+// Pointwise operators: float32 in our own fusable programs, and the rest by ATen.
+
+#include <cmath>
+
+#include "ops/aten.h"
+#include "ops/formula.h"
+#include "ops/registry.h"
+
+namespace stillrun::ops {
+namespace {
+
+using kernels::Typing;
+using Value = Formula::Value;
+
+/// One call, with its operands loaded on demand.
+struct Operands {
+  Call& call;
+  Formula& formula;
+
+  Value operator[](size_t index) const {
+    return call[index].isTensor() ? formula.load(call.builder.read(call.tensor(index)))
+                                  : formula.constant(to_float(call[index].toScalar()));
+  }
+
+  Value number_or(size_t index, float otherwise) const {
+    return formula.constant(call[index].isNone() ? otherwise : to_float(call[index].toScalar()));
+  }
+
+  Value apply(std::string_view op, c10::ArrayRef<Value> values) const { return formula.apply(op, values); }
+};
+
+/// How an operator is computed from the entries of the elementwise table.
+struct Spelling {
+  Typing typing = Typing::Same;
+  std::function<Value(const Operands&)> compute;
+  bool promotes = false;  ///< Eager takes operands of any mix of dtypes.
+  int condition = -1;     ///< The argument that is a mask of bools.
+};
+
+/// `a + sign * alpha * b`.
+Value scaled_sum(const Operands& x, size_t a, size_t b, float sign) {
+  const c10::Scalar alpha = x.call[2].toScalar();
+  require(!alpha.isBoolean());
+  for (const size_t i : {a, b}) {
+    require(sign > 0 ||
+            !(x.call[i].isBool() || (x.call[i].isTensor() && x.call.tensor(i).scalar_type() == c10::kBool)));
+  }
+  return alpha.equal(1) ? x.apply(sign > 0 ? "add" : "sub", {x[a], x[b]})
+                        : x.apply("add_scaled", {x[a], x[b], x.formula.constant(sign * to_float(alpha))});
+}
+
+Value divide(const Operands& x) {
+  require(x.call["rounding_mode"].isNone());
+  return x.apply("div", {x[0], x[1]});
+}
+
+Value clamp(const Operands& x) {
+  if (x.call[1].isNone() || x.call[2].isNone()) {
+    return x.call[1].isNone() ? x.apply("clamp_max", {x[0], x[2]}) : x.apply("clamp_min", {x[0], x[1]});
+  }
+  return x.apply("clamp", {x[0], x[1], x[2]});
+}
+
+Value hardtanh(const Operands& x) {
+  require(x.call[1].toScalar().toDouble() <= x.call[2].toScalar().toDouble());
+  return x.apply("hardtanh", {x[0], x[1], x[2]});
+}
+
+Value celu(const Operands& x) {
+  require(!x.call[1].toScalar().equal(0));
+  return x.apply("celu", {x[0], x[1]});
+}
+
+Value gelu(const Operands& x) {
+  const std::string& approximation = x.call[1].toStringRef();
+  require(approximation == "none" || approximation == "tanh");
+  return x.apply(approximation == "none" ? "gelu" : "gelu_tanh", {x[0]});
+}
+
+Value nan_to_num(const Operands& x) {
+  constexpr float kMax = std::numeric_limits<float>::max();
+  return x.apply("nan_to_num", {x[0], x.number_or(1, 0), x.number_or(2, kMax), x.number_or(3, -kMax)});
+}
+
+Value masked_fill(const Operands& x) {
+  require(!x.call[2].isTensor() || x.call.tensor(2).dim() == 0);
+  return x.apply("masked_fill", {x[0], x[1], x[2]});
+}
+
+/// The exponents that eager also turns into cheaper operators.
+Value power(const Operands& x) {
+  const double exponent = x.call[1].toScalar().toDouble();
+  const Value base = x[0];
+  if (exponent == 2 || exponent == 3) {
+    const Value square = x.apply("square", {base});
+    return exponent == 2 ? square : x.apply("mul", {square, base});
+  }
+  require(std::abs(exponent) == 0.5 || exponent == -1);
+  return x.apply(exponent == 0.5 ? "sqrt" : exponent == -0.5 ? "rsqrt" : "reciprocal", {base});
+}
+
+/// An entry of the table, applied to the arguments as they stand.
+Spelling direct(const kernels::ElementwiseOp& op) {
+  const auto compute = [&op](const Operands& x) {
+    c10::SmallVector<Value, kernels::kMaxArity> values;
+    for (size_t i = 0; i < x.call.arguments.size(); ++i) {
+      values.push_back(x[i]);
+    }
+    return x.formula.apply(op, values);
+  };
+  return {op.typing, compute, op.typing == Typing::Compare && op.arity == 2};
+}
+
+std::unordered_map<std::string, Spelling> spellings() {
+  std::unordered_map<std::string, Spelling> all;
+  for (const kernels::ElementwiseOp& op : kernels::elementwise_ops()) {
+    if (!op.along_rows) {
+      all[std::string(op.name)] = direct(op);
+    }
+  }
+  for (const char* name : {"add_scaled", "gelu_tanh", "prelu"}) {  // Not ATen's, or not broadcast as usual.
+    all.erase(name);
+  }
+  all["add"] = {Typing::Same, [](const Operands& x) { return scaled_sum(x, 0, 1, 1); }, true};
+  all["sub"] = {Typing::Same, [](const Operands& x) { return scaled_sum(x, 0, 1, -1); }, true};
+  all["rsub"] = {Typing::Same, [](const Operands& x) { return scaled_sum(x, 1, 0, -1); }, true};
+  all["div"] = {Typing::Float, divide, true};
+  all["mul"].promotes = true;
+  all["where"].promotes = true;
+  all["where"].condition = 0;
+  all["masked_fill"] = {Typing::Same, masked_fill, false, 1};
+  all["clamp"] = all["clip"] = {Typing::Same, clamp};
+  all["hardtanh"].compute = hardtanh;
+  all["celu"].compute = celu;
+  all["gelu"].compute = gelu;
+  all["nan_to_num"].compute = nan_to_num;
+  all["pow"] = {Typing::Same, power};
+  all["__and__"] = all["bitwise_and"] = all["logical_and"];
+  all["__or__"] = all["bitwise_or"] = all["logical_or"];
+  all["__xor__"] = all["bitwise_xor"] = all["logical_xor"];
+  all["bitwise_not"] = all["logical_not"];
+  return all;
+}
+
+/// Whether eager computes this call in float32, or on bools alone for a logical operator.
+bool is_float32(const Call& call, const Spelling& spelling) {
+  // The floating dtype of the tensors with dimensions, of those with none, and of numbers: the first one decides.
+  std::array<std::optional<c10::ScalarType>, 3> floating;
+  for (size_t i = 0; i < call.arguments.size(); ++i) {
+    if (!call[i].isTensor()) {
+      if (call[i].isComplexDouble() || spelling.typing == Typing::Logical) {
+        return false;
+      }
+      if (call[i].isDouble() && i < 2 + size_t{spelling.condition == 0}) {
+        floating[2] = c10::get_default_dtype_as_scalartype();
+      }
+      continue;
+    }
+    const at::Tensor& tensor = call.tensor(i);
+    const c10::ScalarType dtype = tensor.scalar_type();
+    const bool is_mask = std::cmp_equal(i, spelling.condition) || spelling.typing == Typing::Logical;
+    const bool may_convert = spelling.promotes || (spelling.typing == Typing::Float && call.arguments.size() == 1);
+    if (is_mask ? dtype != c10::kBool : !element_of(dtype) || (dtype != c10::kFloat && !may_convert)) {
+      return false;
+    }
+    if (c10::isFloatingType(dtype)) {
+      const bool is_number = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+      auto& widest = floating[is_number ? 2 : tensor.dim() == 0 ? 1 : 0];
+      widest = is_number ? c10::get_default_dtype_as_scalartype() : c10::promoteTypes(widest.value_or(dtype), dtype);
+    }
+  }
+  for (const auto& dtype : floating) {
+    if (dtype) {
+      return dtype == c10::kFloat;
+    }
+  }
+  return spelling.typing == Typing::Logical ||
+         (spelling.typing == Typing::Float && c10::get_default_dtype_as_scalartype() == c10::kFloat);
+}
+
+/// The shape of a call's result, and the layouts of its operands as eager has them and as they really are.
+struct Geometry {
+  Shape shape;
+  c10::SmallVector<TensorSpec, 3> eager, real;
+
+  /// Eager first copies each operand to `common`, the dtype in which it computes, which can change its strides.
+  Geometry(Call& call, std::optional<c10::ScalarType> common, int condition) {
+    for (size_t i = 0; i < call.arguments.size(); ++i) {
+      require(!call[i].isList());
+      if (call[i].isTensor()) {
+        const TensorSpec spec = spec_of(call.tensor(i));
+        const bool copied = common && spec.dtype != common && !std::cmp_equal(i, condition);
+        shape = broadcast(shape, spec.shape).value();
+        eager.push_back(copied ? preserved_spec(spec) : spec);
+        real.push_back(call.builder.read(call.tensor(i)));
+      }
+    }
+    require(!eager.empty());
+  }
+};
+
+bool finish(Call& call, const std::string& name, Geometry& geometry, const TensorView& value) {
+  if (call.op.access[0].written) {
+    return call.give_in_place(value);
+  }
+  if (name == "masked_fill") {
+    return call.give_contiguous(value);
+  }
+  if (name == "rsub") {
+    std::ranges::reverse(geometry.eager);
+  }
+  return call.give(value, pointwise_spec(value.dtype, geometry.shape, geometry.eager));
+}
+
+bool fused(Call& call, const std::string& name, const Spelling& spelling) {
+  if (!is_float32(call, spelling)) {
+    return false;
+  }
+  const bool logical = spelling.typing == Typing::Logical;
+  Geometry geometry(call, logical ? c10::kBool : c10::kFloat, spelling.condition);
+  Formula formula(call.builder, geometry.shape);
+  const Value value = spelling.compute({call, formula});
+  const c10::ScalarType dtype = logical || spelling.typing == Typing::Compare ? c10::kBool : c10::kFloat;
+  return finish(call, name, geometry, formula.store_new(value, pointwise_spec(dtype, geometry.shape, geometry.real)));
+}
+
+bool by_aten(Call& call, const std::string& name) {
+  const AtenOverloads& overloads = find_overloads("aten::" + name, *call.op.schema);
+  const c10::ScalarType dtype = probe_dtype(overloads, call.arguments, call.builder);
+  Geometry geometry(call, std::nullopt, -1);
+  const TensorSpec spec = pointwise_spec(dtype, geometry.shape, geometry.real);
+  // Some of these operators are made of others, or convert their operands, and lay out the result in their own ways.
+  require(call.op.access[0].written || std::ranges::all_of(geometry.eager, &TensorSpec::is_contiguous) ||
+          (geometry.eager.size() == 1 && geometry.eager[0].is_dense() && name != "masked_fill" && call[0].isTensor()));
+  return finish(call, name, geometry, emit_aten(call.builder, overloads, call.arguments, spec));
+}
+
+/// Registers `name` and its in-place form.
+void add(Registry& registry, const std::string& name, const std::optional<Spelling>& spelling) {
+  const std::string in_place = name.starts_with("__") ? "__i" + name.substr(2) : name + "_";
+  registry.add({name, in_place}, [name, spelling](Call& call) {
+    // The same names serve numbers, strings and lists, and `where` with one argument is not pointwise.
+    if (call.op.schema->returns()[0].type()->kind() != c10::TypeKind::TensorType) {
+      return false;
+    }
+    try {
+      if (spelling && fused(call, name, *spelling)) {
+        return true;
+      }
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next tier decides.
+    }
+    return by_aten(call, name);
+  });
+}
+
+bool prelu(Call& call) {
+  const TensorView x = call.floats(call[0]);
+  TensorView slopes = call.floats(call[1]);
+  require(x.rank() >= 2 && slopes.rank() == 1 && (slopes.numel() == 1 || slopes.numel() == x.shape[1]));
+  while (slopes.rank() < x.rank() - 1) {
+    slopes = slopes.insert(1);
+  }
+  require(call.tensor(0).is_contiguous());
+  return call.give_contiguous(apply(call.builder, "prelu", {x, slopes}));
+}
+
+bool glu(Call& call) {
+  const TensorView x = call.floats(call[0]);
+  const int64_t axis = call[1].toInt();
+  const int64_t half = x.shape[axis] / 2;
+  require(x.shape[axis] % 2 == 0 && call.tensor(0).is_contiguous());
+  const TensorView gate = apply(call.builder, "sigmoid", {x.narrow(axis, half, half)});
+  return call.give_contiguous(apply(call.builder, "mul", {x.narrow(axis, 0, half), gate}));
+}
+
+}  // namespace
+
+void add_pointwise_rules(Registry& registry) {
+  for (const std::string& name : pointwise_aten_operators()) {
+    add(registry, name, std::nullopt);
+  }
+  for (const auto& [name, spelling] : spellings()) {
+    add(registry, name, spelling);
+  }
+  add(registry, "floor_divide", std::nullopt);
+  registry.add({"prelu"}, prelu);
+  registry.add({"glu"}, glu);
+  registry.allow_numbers(
+      {"add", "add_", "sub", "sub_", "rsub", "mul", "mul_", "div", "div_", "eq", "ne", "lt", "le", "gt", "ge"});
+}
+
+}  // namespace stillrun::ops

@@ -1,0 +1,107 @@
+#include "ops/rules/products.h"
+
+#include <cmath>
+
+#include "ops/kernels/gemm.h"
+#include "ops/lower.h"
+#include "ops/registry.h"
+
+namespace stillrun::ops {
+namespace {
+
+Shape batch_of(const TensorView& matrices) {
+  return c10::IntArrayRef(matrices.shape.dims()).slice(0, matrices.rank() - 2);
+}
+
+Shape with_matrix(const Shape& batch, int64_t rows, int64_t columns) {
+  Dims sizes = batch.dims();
+  sizes.append({rows, columns});
+  return sizes;
+}
+
+TensorView operand(Call& call, size_t index) {
+  return call[index].isNone() ? TensorView() : call.builder.read(call.tensor(index));
+}
+
+/// `matmul`'s treatment of vectors: a row on the left, a column on the right, and that axis dropped afterwards.
+TensorView multiply(Call& call, const TensorView& a, const TensorView& b, const TensorView& bias = {}) {
+  require(a.rank() > 0 && b.rank() > 0);
+  TensorView result = emit_product(call, a.rank() == 1 ? a.insert(0) : a, b.rank() == 1 ? b.insert(1) : b, bias);
+  result = a.rank() == 1 ? result.select(-2, 0) : result;
+  return b.rank() == 1 ? result.select(-1, 0) : result;
+}
+
+bool matmul(Call& call) {
+  return call.give_contiguous(multiply(call, operand(call, 0), operand(call, 1)));
+}
+
+/// `mm` and `bmm` take one rank, and do not broadcast.
+bool same_batch(const TensorView& a, const TensorView& b, int64_t rank) {
+  return a.rank() == rank && b.rank() == rank && batch_of(a) == batch_of(b);
+}
+
+bool linear(Call& call) {
+  const TensorView weight = operand(call, 1);
+  return weight.rank() == 2 &&
+         call.give_contiguous(multiply(call, operand(call, 0), weight.transpose(0, 1), operand(call, 2)));
+}
+
+bool add_product(Call& call, int64_t rank) {
+  const TensorView addend = operand(call, 0);
+  const TensorView a = operand(call, 1);
+  const TensorView b = operand(call, 2);
+  const Epilogue epilogue{call["alpha"].toScalar().toDouble(), call["beta"].toScalar().toDouble()};
+  // BLAS does not look at a product that is scaled by 0, nor at such an addend.
+  require(same_batch(a, b, rank) && !call.has("out_dtype") && std::isnormal(to_float(epilogue.alpha)));
+  const Shape shape = with_matrix(batch_of(a), a.shape[-2], b.shape[-1]);
+  const TensorView expanded = addend.expand(shape);
+  require(addend.dtype == a.dtype && (epilogue.beta == 0 || std::isnormal(to_float(epilogue.beta))));
+  const bool is_bias = epilogue.beta == 1 && addend.shape == Shape{shape[-1]};
+  const TensorView result = emit_product(call, a, b, is_bias ? addend : TensorView(),
+                                         is_bias || epilogue.beta == 0 ? TensorView() : expanded, epilogue);
+  return call.op.access[0].written ? call.give_in_place(result) : call.give_contiguous(result);
+}
+
+}  // namespace
+
+TensorView emit_product(Call& call, TensorView left, const TensorView& right, const TensorView& bias,
+                        const TensorView& addend, Epilogue epilogue) {
+  Builder& builder = call.builder;
+  const c10::ScalarType dtype = left.dtype;
+  const int64_t rows = left.shape[-2];
+  const int64_t depth = left.shape[-1];
+  const int64_t columns = right.shape[-1];
+  require((dtype == c10::kFloat || dtype == c10::kDouble) && right.dtype == dtype && right.shape[-2] == depth);
+  require(left.numel() > 0 && right.numel() > 0);
+  require(!bias.present() || (bias.dtype == dtype && bias.shape == Shape{columns}));
+
+  const Shape batch = broadcast(batch_of(left), batch_of(right)).value();
+  const bool packable = is_packable(right, builder.trace);
+  const bool blas =
+      call.blas_only || dtype != c10::kFloat ||
+      !kernels::beats_blas(packable ? batch.numel() * rows : rows, columns, depth, packable, {.threads = call.threads});
+  if (!blas) {
+    left = builder.unit_along(left, -1);
+  }
+  TensorView result = builder.trace.allocate(contiguous_spec(dtype, with_matrix(batch, rows, columns)));
+  builder.emit({Product{blas, epilogue},
+                {left.expand(with_matrix(batch, rows, depth)), right.expand(with_matrix(batch, depth, columns)),
+                 TensorView(), bias.present() ? builder.unit_along(bias, 0) : bias,
+                 addend.present() && !blas ? builder.unit_along(addend, -1) : addend},
+                {result}});
+  return result;
+}
+
+void add_product_rules(Registry& registry) {
+  for (const auto& [name, rank] : {std::pair{"mm", 2}, {"bmm", 3}}) {
+    registry.add({name}, [rank = rank](Call& call) {
+      return call.arguments.size() == 2 && same_batch(operand(call, 0), operand(call, 1), rank) && matmul(call);
+    });
+  }
+  registry.add({"matmul"}, matmul);
+  registry.add({"linear"}, linear);
+  registry.add({"addmm", "addmm_"}, [](Call& call) { return add_product(call, 2); });
+  registry.add({"baddbmm", "baddbmm_"}, [](Call& call) { return add_product(call, 3); });
+}
+
+}  // namespace stillrun::ops

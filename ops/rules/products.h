@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ops/call.h"
+
+namespace stillrun::ops {
+
+/// Emits `alpha * left @ right + bias + beta * addend` for operands of rank 2 or more whose batch axes broadcast.
+/// The bias and the addend may be absent. The result is a new contiguous temporary.
+TensorView emit_product(Call& call, TensorView left, const TensorView& right, const TensorView& bias = {},
+                        const TensorView& addend = {}, Epilogue epilogue = {});
+
+}  // namespace stillrun::ops

@@ -1,0 +1,121 @@
+// `nn.LSTM` and `nn.GRU`: for each layer and direction, one product on the whole sequence, then a loop of the rest.
+
+#include "ops/formula.h"
+#include "ops/registry.h"
+#include "ops/rules/products.h"
+
+namespace stillrun::ops {
+namespace {
+
+/// One direction of one layer.
+struct Cell {
+  TensorView input_weight, state_weight, input_bias, state_bias;
+  TensorView h, c;  // [batch, width], overwritten by each trip. A GRU has no `c`.
+};
+
+/// Emits one trip, and gives the new `h`. `from_input` is [batch, gates * width].
+TensorView lstm_trip(Call& call, const Cell& cell, const TensorView& from_input) {
+  Builder& builder = call.builder;
+  const int64_t width = cell.h.shape[1];
+  const TensorView gates = emit_product(call, cell.h, cell.state_weight.transpose(0, 1), cell.state_bias, from_input);
+  const auto gate = [&](const char* op, int64_t index) {
+    return apply(builder, op, {gates.narrow(1, index * width, width)});
+  };
+  const TensorView kept = apply(builder, "mul", {gate("sigmoid", 1), cell.c});
+  const TensorView c = apply(builder, "add", {kept, apply(builder, "mul", {gate("sigmoid", 0), gate("tanh", 2)})});
+  TensorView h = apply(builder, "mul", {gate("sigmoid", 3), apply(builder, "tanh", {c})});
+  builder.overwrite(c, cell.c);
+  return h;
+}
+
+TensorView gru_trip(Call& call, const Cell& cell, const TensorView& from_input) {
+  Builder& builder = call.builder;
+  const int64_t width = cell.h.shape[1];
+  const TensorView from_state = emit_product(call, cell.h, cell.state_weight.transpose(0, 1), cell.state_bias);
+  const auto part = [&](const TensorView& gates, int64_t index) { return gates.narrow(1, index * width, width); };
+  const auto gate = [&](int64_t index) {
+    return apply(builder, "sigmoid", {apply(builder, "add", {part(from_input, index), part(from_state, index)})});
+  };
+  const TensorView reset = apply(builder, "mul", {gate(0), part(from_state, 2)});
+  const TensorView fresh = apply(builder, "tanh", {apply(builder, "add", {part(from_input, 2), reset})});
+  return apply(builder, "add", {fresh, apply(builder, "mul", {gate(1), apply(builder, "sub", {cell.h, fresh})})});
+}
+
+/// Runs a cell over `input`, [time, batch, features], and writes each `h` to `output`.
+void scan(Call& call, const Cell& cell, const TensorView& input, const TensorView& output, bool backward) {
+  const int64_t trips = input.shape[0];
+  const auto each = [&](const TensorView& sequence) {
+    TensorView view = sequence.select(0, backward ? trips - 1 : 0);
+    view.step = backward ? -sequence.strides[0] : sequence.strides[0];
+    return view;
+  };
+  const TensorView from_input = emit_product(call, input, cell.input_weight.transpose(0, 1), cell.input_bias);
+  call.builder.begin_loop(trips);
+  const TensorView h = (cell.c.present() ? lstm_trip : gru_trip)(call, cell, each(from_input));
+  call.builder.overwrite(h, cell.h);
+  call.builder.copy(h, each(output));
+  call.builder.end_loop();
+}
+
+bool recurrent(Call& call, bool is_lstm) {
+  Builder& builder = call.builder;
+  require(call.has("batch_first") && !builder.in_loop() &&
+          (!call["train"].toBool() || call["dropout"].toDouble() == 0));
+  const bool batch_first = call["batch_first"].toBool();
+  const bool has_biases = call["has_biases"].toBool();
+  const int64_t layers = call["num_layers"].toInt();
+  const int64_t directions = call["bidirectional"].toBool() ? 2 : 1;
+  const int64_t gates = is_lstm ? 4 : 3;
+  constexpr int64_t kMaxLayers = 32;
+
+  TensorView sequence = call.floats(call[0]);
+  require(sequence.rank() == 3 && layers > 0 && layers <= kMaxLayers);
+  sequence = batch_first ? sequence.transpose(0, 1) : sequence;
+  c10::SmallVector<TensorView, 2> states;
+  for (const c10::IValue& initial : is_lstm ? call["hx"].toListRef() : c10::ArrayRef(call["hx"])) {
+    const TensorView view = call.floats(initial);
+    states.push_back(builder.copied(view, contiguous_spec(c10::kFloat, view.shape)));
+    require(view.shape == Shape{layers * directions, sequence.shape[1], states[0].shape[2]});
+  }
+  require(states.size() == (is_lstm ? 2 : 1));
+  const int64_t width = states[0].shape[2];
+
+  const c10::ArrayRef<c10::IValue> parameters = call["params"].toListRef();
+  const int64_t per_cell = has_biases ? 4 : 2;
+  require(std::ssize(parameters) == layers * directions * per_cell);
+  std::vector<Cell> cells;
+  for (int64_t i = 0; i < layers * directions; ++i) {
+    const auto bias = [&](int64_t which) {
+      return has_biases ? call.per_channel(parameters[i * per_cell + which], gates * width) : TensorView();
+    };
+    cells.push_back({call.floats(parameters[i * per_cell]), call.floats(parameters[i * per_cell + 1]), bias(2), bias(3),
+                     states[0].select(0, i), is_lstm ? states[1].select(0, i) : TensorView()});
+    require(cells[i].input_weight.shape ==
+            Shape{gates * width, i < directions ? sequence.shape[2] : directions * width});
+    require(cells[i].state_weight.shape == Shape{gates * width, width});
+  }
+
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    const TensorView output = builder.trace.allocate(
+        contiguous_spec(c10::kFloat, {sequence.shape[0], sequence.shape[1], directions * width}));
+    for (int64_t direction = 0; direction < directions; ++direction) {
+      scan(call, cells[layer * directions + direction], sequence, output.narrow(2, direction * width, width),
+           direction == 1);
+    }
+    sequence = output;
+  }
+  call.give(builder.publish(batch_first ? sequence.transpose(0, 1) : sequence));
+  for (const TensorView& state : states) {
+    call.give_contiguous(state);
+  }
+  return true;
+}
+
+}  // namespace
+
+void add_recurrent_rules(Registry& registry) {
+  registry.add({"lstm"}, [](Call& call) { return recurrent(call, /*is_lstm=*/true); });
+  registry.add({"gru"}, [](Call& call) { return recurrent(call, /*is_lstm=*/false); });
+}
+
+}  // namespace stillrun::ops

@@ -1,0 +1,104 @@
+#include "ops/rules/reductions.h"
+
+#include "ops/aten.h"
+#include "ops/registry.h"
+
+namespace stillrun::ops {
+namespace {
+
+using Kind = kernels::Reduce::Kind;
+
+/// Which axes a reduction takes.
+c10::SmallVector<bool, 8> reduced_axes(const Shape& shape, c10::IntArrayRef axes) {
+  c10::SmallVector<bool, 8> reduced(shape.rank(), axes.empty());
+  for (const int64_t axis : axes) {
+    require(!std::exchange(reduced[shape.axis(axis)], true));
+  }
+  return reduced;
+}
+
+Shape reduced_shape(const Shape& shape, c10::IntArrayRef axes, bool keep_axes) {
+  const auto reduced = reduced_axes(shape, axes);
+  Dims sizes;
+  for (int64_t axis = 0; axis < shape.rank(); ++axis) {
+    if (!reduced[axis] || keep_axes) {
+      sizes.push_back(reduced[axis] ? 1 : shape[axis]);
+    }
+  }
+  return sizes;
+}
+
+Dims axes_of(const Call& call) {
+  const c10::IValue& dim = call["dim"];
+  return dim.isNone() ? Dims() : dim.isInt() ? Dims{dim.toInt()} : dim.toDimVector();
+}
+
+bool keeps_axes(const Call& call) {
+  return call.has("keepdim") && call["keepdim"].toBool();
+}
+
+bool by_aten(Call& call, const Shape& shape) {
+  const AtenOverloads& overloads = find_overloads(call.op.name.toQualString(), *call.op.schema);
+  const c10::ScalarType dtype = probe_dtype(overloads, call.arguments, call.builder);
+  require(call.tensor(0).numel() > 0);
+  return call.give_contiguous(emit_aten(call.builder, overloads, call.arguments, contiguous_spec(dtype, shape)));
+}
+
+bool reduce(Call& call, Kind kind) {
+  if (call.tensor(0).scalar_type() != c10::kFloat || !call["dtype"].isNone()) {
+    return by_aten(call, reduced_shape(call.tensor(0).sizes(), axes_of(call), keeps_axes(call)));
+  }
+  return call.give_contiguous(
+      emit_reduction(call.builder, kind, call.floats(call[0]), axes_of(call), keeps_axes(call)));
+}
+
+/// `max` and `min` of a whole tensor, or along an axis when nothing reads the indices.
+bool extreme(Call& call, Kind kind) {
+  require(!call.has("other") && call.tensor(0).scalar_type() == c10::kFloat);
+  if (call.used.size() == 1) {
+    return reduce(call, kind);
+  }
+  return !call.used[1] && reduce(call, kind) && call.give(c10::IValue());
+}
+
+bool norm(Call& call) {
+  const c10::IValue& order = call.has("ord") ? call["ord"] : call["p"];
+  return order.isScalar() && order.toScalar().equal(2) && call.tensor(0).scalar_type() == c10::kFloat &&
+         call["dtype"].isNone() && reduce(call, Kind::Norm);
+}
+
+}  // namespace
+
+TensorView emit_reduction(Builder& builder, Kind kind, const TensorView& x, c10::IntArrayRef axes, bool keep_axes) {
+  const auto reduced = reduced_axes(x.shape, axes);
+  Dims order;
+  for (int64_t axis = 0; axis < x.rank(); ++axis) {
+    if (!reduced[axis]) {
+      order.push_back(axis);
+    }
+  }
+  std::ranges::copy_if(memory_order(x), std::back_inserter(order), [&](int64_t axis) { return reduced[axis]; });
+
+  const Shape kept = reduced_shape(x.shape, axes, /*keep_axes=*/false);
+  Dims sizes = kept.dims();
+  sizes.push_back(x.numel() / kept.numel());
+  const TensorView result = builder.trace.allocate(contiguous_spec(c10::kFloat, kept));
+  builder.emit({Reduce{kind}, {builder.reshaped(x.permute(order), sizes)}, {result}});
+  return result.reshape(reduced_shape(x.shape, axes, keep_axes)).value();
+}
+
+void add_reduction_rules(Registry& registry) {
+  registry.add({"sum"}, [](Call& call) { return reduce(call, Kind::Sum); });
+  registry.add({"mean"}, [](Call& call) { return reduce(call, Kind::Mean); });
+  registry.add({"amax"}, [](Call& call) { return reduce(call, Kind::Max); });
+  registry.add({"amin"}, [](Call& call) { return reduce(call, Kind::Min); });
+  registry.add({"max"}, [](Call& call) { return extreme(call, Kind::Max); });
+  registry.add({"min"}, [](Call& call) { return extreme(call, Kind::Min); });
+  registry.add({"norm", "linalg_vector_norm"}, norm);
+  registry.add({"argmax", "argmin"}, [](Call& call) {
+    return by_aten(call, reduced_shape(call.tensor(0).sizes(), axes_of(call), keeps_axes(call)));
+  });
+  registry.add({"cumsum"}, [](Call& call) { return by_aten(call, call.tensor(0).sizes()); });
+}
+
+}  // namespace stillrun::ops

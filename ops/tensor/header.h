@@ -1,0 +1,25 @@
+#pragma once
+
+// Between specs and ATen's tensors.
+
+#include <ATen/core/Tensor.h>
+
+#include "ops/tensor/tensor_view.h"
+
+namespace stillrun {
+
+/// Dense CPU memory read as it stands: not sparse, nested, quantised, conjugated, negated or a Python subclass's.
+bool is_plain(const at::Tensor& tensor);
+
+TensorSpec spec_of(const at::Tensor& tensor);
+
+/// A tensor on `storage`, `offset` elements in.
+at::Tensor make_header(c10::Storage storage, const TensorSpec& spec, int64_t offset = 0);
+
+/// A storage of that size with no memory, until `point_at` lends it some.
+c10::Storage hollow_storage(int64_t bytes);
+
+/// Makes a header on a hollow storage look at `data`.
+void point_at(const at::Tensor& header, void* data);
+
+}  // namespace stillrun
