@@ -1,0 +1,109 @@
+#include "runtime/engine.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <c10/util/ScopeExit.h>
+
+#include "runtime/arguments.h"
+#include "runtime/exec/executor.h"
+#include "runtime/exec/modes.h"
+#include "runtime/graph/deep_copy.h"
+#include "runtime/graph/passes/passes.h"
+#include "runtime/graph/torchscript.h"
+
+namespace stillrun {
+namespace {
+
+void check_arguments(const Method& method, std::span<const c10::IValue> arguments) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    check_contents(method.schema.arguments()[i], arguments[i]);
+  }
+}
+
+std::vector<size_t> edited_arguments(const Graph& graph) {
+  const Exposure exposure = find_exposure(graph);
+  std::vector<size_t> edited;
+  for (size_t i = 0; i < graph.body.parameters.size(); ++i) {
+    if (exposure.written[graph.body.parameters[i]] &&
+        graph.schema.arguments()[i].type()->kind() != c10::TypeKind::TensorType) {
+      edited.push_back(i);
+    }
+  }
+  return edited;
+}
+
+}  // namespace
+
+Engine::Engine(ObjectPtr module, const Options& options, Quiet /*quiet*/)
+    : module_(std::move(module)), options_(options) {
+  const InferenceModes modes;
+  std::vector<Graph> graphs = import_methods(module_);
+  writes_state_ = optimize(graphs).writes_state;
+  const auto weights = std::make_shared<PackedWeights>();
+  for (const Graph& graph : graphs) {
+    trains_ = trains_ || behaves_as_in_training(graph);
+    methods_.push_back(
+        {graph.schema, std::make_shared<Executor>(flatten(graph), options, weights), edited_arguments(graph)});
+  }
+}
+
+Engine::Engine(ObjectPtr module, const Options& options) : Engine(std::move(module), options, Quiet()) {
+  if (trains_) {
+    TORCH_WARN(
+        "stillrun: the model is in training mode, so dropout is random and batch norm uses each batch's statistics. "
+        "For inference, call .eval() before compiling it.");
+  }
+}
+
+std::vector<std::string> Engine::method_names() const {
+  std::vector<std::string> names;
+  for (const Method& method : methods_) {
+    names.push_back(method.schema.name());
+  }
+  return names;
+}
+
+const Method* Engine::find_method(std::string_view name) const {
+  const auto found = std::ranges::find_if(methods_, [&](const Method& method) { return method.schema.name() == name; });
+  return found == methods_.end() ? nullptr : &*found;
+}
+
+const Method& Engine::method(std::string_view name) const {
+  const Method* found = find_method(name);
+  TORCH_CHECK(found, "stillrun: the model has no method '", name, "'. It has [", c10::Join(", ", method_names()), "]");
+  return *found;
+}
+
+c10::IValue Engine::run(const Method& method, std::span<c10::IValue> arguments) const {
+  check_arguments(method, arguments);
+  std::unique_lock lock(state_mutex_, std::defer_lock);
+  if (writes_state_) {
+    lock.lock();
+  }
+  const InferenceModes modes;
+  return method.executor->run(arguments);
+}
+
+Report Engine::explain(const Method& method, std::span<const c10::IValue> arguments) const {
+  check_arguments(method, arguments);
+  const InferenceModes modes;
+  std::shared_ptr<Executor> executor = method.executor;
+  DeepCopy copy;
+  if (writes_state_) {
+    const std::scoped_lock lock(state_mutex_);
+    executor = Engine(copy(module_).toObject(), options_, Quiet()).method(method.schema.name()).executor;
+  }
+  std::vector<c10::IValue> copies;
+  for (const c10::IValue& argument : arguments) {
+    copies.push_back(copy(argument));
+  }
+
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const at::Tensor seed = (std::scoped_lock(generator.mutex()), generator.get_state());
+  const auto restore_seed = c10::make_scope_exit([&] {
+    const std::scoped_lock lock(generator.mutex());
+    generator.set_state(seed);
+  });
+  return executor->explain(copies);
+}
+
+}  // namespace stillrun

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <mutex>
+#include <span>
+
+#include "runtime/graph/graph.h"
+#include "runtime/options.h"
+#include "runtime/report.h"
+
+namespace stillrun {
+
+class Executor;
+
+struct Method {
+  c10::FunctionSchema schema;  ///< Without `self`.
+  std::shared_ptr<Executor> executor;
+  std::vector<size_t> edited;  ///< The arguments whose lists or dicts a call may edit.
+};
+
+/// What stands behind a model: its module, with weights and state, and an executor for each method.
+class Engine {
+ public:
+  /// Nothing else may hold `module` or its tensors.
+  Engine(ObjectPtr module, const Options& options);
+
+  std::vector<std::string> method_names() const;
+
+  /// Null if there is none of that name.
+  const Method* find_method(std::string_view name) const;
+
+  /// Throws if there is none of that name.
+  const Method& method(std::string_view name) const;
+
+  /// The arguments have the types of the method's schema, and are moved from.
+  c10::IValue run(const Method& method, std::span<c10::IValue> arguments) const;
+  Report explain(const Method& method, std::span<const c10::IValue> arguments) const;
+
+ private:
+  struct Quiet {};
+  Engine(ObjectPtr module, const Options& options, Quiet);
+
+  ObjectPtr module_;
+  Options options_;
+  std::vector<Method> methods_;
+  bool trains_ = false;
+  bool writes_state_ = false;
+  mutable std::mutex state_mutex_;
+};
+
+}  // namespace stillrun

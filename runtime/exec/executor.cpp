@@ -1,0 +1,112 @@
+#include "runtime/exec/executor.h"
+
+#include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
+
+#include "runtime/exec/recorder.h"
+#include "runtime/plan/planner.h"
+
+namespace stillrun {
+
+std::unique_ptr<Frame> Executor::take_frame() {
+  if (const std::scoped_lock lock(pool_mutex_); !pool_.empty()) {
+    std::unique_ptr<Frame> frame = std::move(pool_.back());
+    pool_.pop_back();
+    return frame;
+  }
+  return std::make_unique<Frame>(code_);
+}
+
+void Executor::return_frame(std::unique_ptr<Frame> frame) {
+  frame->clear();
+  const std::scoped_lock lock(pool_mutex_);
+  pool_.push_back(std::move(frame));
+}
+
+Frame::Binding& Executor::find_plan(Frame& frame, Position start) {
+  const int threads = at::get_num_threads();
+  const auto fits = [&](const Plan& plan) { return frame.fits(plan, threads); };
+  Frame::Binding& binding = frame.binding(start);
+  if (binding.plan && fits(*binding.plan)) {
+    return binding;
+  }
+  binding.bound = false;
+  binding.plan = plans_.find(start, fits);
+  if (!binding.plan) {
+    binding.plan = make_plan(code_, start, frame.registers(), threads, options_, *weights_);
+    TORCH_INTERNAL_ASSERT(fits(*binding.plan));
+    plans_.add(start, binding.plan);
+  }
+  return binding;
+}
+
+Position Executor::interpret(Frame& frame, Position position) const {
+  const Instruction& instruction = code_.instructions[position];
+  ops::Stack& stack = frame.stack;
+  for (const ValueId id : instruction.inputs) {
+    stack.push_back(frame[id]);
+  }
+  Position next = position + 1;
+  switch (instruction.kind) {
+    case Instruction::Kind::Call:
+      for (size_t i = 0; i < stack.size(); ++i) {
+        if (instruction.op->access[i].written && stack[i].isTensor()) {
+          note_write(stack[i].toTensor());
+        }
+      }
+      instruction.op->run(stack);
+      break;
+    case Instruction::Kind::GetAttr:
+      stack[0] = stack[0].toObjectRef().getAttr(instruction.attribute);
+      break;
+    case Instruction::Kind::SetAttr:
+      stack[0].toObjectRef().setAttr(instruction.attribute, stack[1]);
+      break;
+    case Instruction::Kind::LoopHead:
+      next = stack[2].toBool() && stack[0].toInt() < stack[1].toInt() ? next : instruction.target;
+      break;
+    case Instruction::Kind::LoopNext:
+      frame[instruction.inputs[0]] = stack[0].toInt() + 1;
+      next = instruction.target;
+      break;
+    default:
+      TORCH_INTERNAL_ASSERT(false, "a plan never stops at a move or a branch");
+  }
+  for (const ValueId id : instruction.inputs) {
+    if (!code_.registers[id].constant && !code_.is_live(id, next)) {
+      frame[id] = c10::IValue();
+    }
+  }
+  for (size_t i = 0; i < instruction.outputs.size(); ++i) {
+    if (code_.registers[instruction.outputs[i]].read) {
+      frame.set(instruction.outputs[i], std::move(stack[i]));
+    }
+  }
+  stack.clear();
+  return next;
+}
+
+c10::IValue Executor::run(std::span<c10::IValue> arguments, Recorder* recorder) {
+  std::unique_ptr<Frame> frame = take_frame();
+  const auto give_back = c10::make_scope_exit([&] { return_frame(std::move(frame)); });
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    frame->set(code_.parameters[i], std::move(arguments[i]));
+  }
+  for (Position position = 0; position < code_.end();) {
+    Frame::Binding& binding = find_plan(*frame, position);
+    frame->run(binding);
+    if (recorder) {
+      recorder->add(binding.plan, code_, frame->registers());
+    }
+    position = binding.plan->end < code_.end() ? interpret(*frame, binding.plan->end) : code_.end();
+  }
+  return (*frame)[code_.result];
+}
+
+Report Executor::explain(std::span<c10::IValue> arguments) {
+  Recorder recorder;
+  run(arguments, &recorder);
+  return recorder.take();
+}
+
+}  // namespace stillrun

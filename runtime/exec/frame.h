@@ -1,0 +1,68 @@
+#pragma once
+
+#include "runtime/exec/arena.h"
+#include "runtime/plan/plan.h"
+
+namespace stillrun {
+
+/// The memory of one call: registers, an arena, and a value table for the plan that each segment last ran.
+class Frame {
+ public:
+  /// A plan with this frame's addresses.
+  struct Binding {
+    std::shared_ptr<const Plan> plan;
+    const std::byte* arena = nullptr;  ///< What `values` points into.
+    bool bound = false;                ///< `values` belongs to the plan, and no loop was left half way.
+    std::vector<void*> values;
+    std::vector<at::Tensor> headers;
+  };
+
+  explicit Frame(const Code& code);
+
+  const c10::IValue* registers() const { return registers_.data(); }
+  c10::IValue& operator[](ValueId id) { return registers_[id]; }
+  void set(ValueId id, c10::IValue value);
+
+  /// Lets go of all that a call left behind.
+  void clear();
+
+  Binding& binding(Position start);
+
+  /// Whether the plan's signature fits the registers. `run` must follow a success at once.
+  bool fits(const Plan& plan, int threads);
+
+  /// Runs the binding's plan, and stores its results in the registers.
+  void run(Binding& binding);
+
+  ops::Stack stack;  ///< For the fallback.
+
+ private:
+  void bind(Binding& binding, std::byte* arena);
+  void bind_call(Binding& binding);
+  template <bool kGuarded>
+  void evaluate(Binding& binding, std::byte* arena);
+  void store_results(const Results& results);
+
+  std::vector<c10::IValue> registers_;
+  std::vector<ValueId> touched_;
+  std::vector<uint8_t> is_touched_;
+  std::vector<std::unique_ptr<Binding>> bindings_;  // By position.
+  Arena arena_;
+
+  // Used within one segment, and kept for their capacity.
+  union Number {
+    int64_t integer;
+    double real;
+  };
+  std::vector<const c10::IValue*> found_;
+  std::vector<std::byte*> bases_;
+  std::vector<Number> numbers_;
+  std::vector<void*> gathered_;
+  std::vector<c10::Storage> allocations_;
+  std::vector<c10::IValue> items_;
+};
+
+/// Lets autograd notice that a tensor was written.
+void note_write(const at::Tensor& tensor);
+
+}  // namespace stillrun

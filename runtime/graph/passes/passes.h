@@ -1,0 +1,74 @@
+#pragma once
+
+// The passes that need no shapes. They run once, when a model is compiled.
+
+#include <span>
+#include <unordered_set>
+
+#include "runtime/graph/graph.h"
+
+namespace stillrun {
+
+struct Optimized {
+  bool writes_state = false;  ///< Calls must not overlap.
+};
+
+/// Runs all the passes below on the methods of one model.
+Optimized optimize(std::span<Graph> methods);
+
+/// Uses the operand of an in-place operator where its result was used, and stops carrying what a loop never changes.
+void forward_identities(Graph& graph);
+
+/// Which values may be changed, or seen from outside, through any alias.
+struct Exposure {
+  std::vector<bool> written;
+  std::vector<bool> exposed;  ///< Written, returned, or stored in an attribute.
+};
+Exposure find_exposure(const Graph& graph);
+
+/// Which attributes of a model can change, through its methods or through what they return.
+class State {
+ public:
+  /// Before `analyze`, only attributes that hold nothing writable, and submodules, are known to be constant.
+  explicit State(std::span<const Graph> methods);
+  void analyze(std::span<const Graph> methods, std::span<const Exposure> exposures);
+
+  bool is_constant(const ObjectPtr& object, const std::string& attribute) const;
+  bool is_written() const { return written_; }
+
+ private:
+  std::unordered_set<std::string> assigned_;
+  std::unordered_set<const void*> exposed_;  // Storages, containers and objects.
+  bool opaque_calls_ = false;
+  bool analyzed_ = false;
+  bool written_ = false;
+};
+
+/// Turns constant attributes and pure calls on constants into constants, and takes branches on constants. Without an
+/// `exposure`, it leaves alone whatever gives a writable result.
+void fold_constants(Graph& graph, const State& state, const Exposure* exposure);
+
+/// Gives each call its own copy of any literal of the graph that is exposed.
+void copy_exposed_literals(Graph& graph, const Exposure& exposure, std::span<const ValueId> literals);
+
+/// Removes the nodes whose results nothing reads, if they can neither write nor raise.
+void remove_dead_code(Graph& graph);
+
+/// Whether dropout or a norm runs in training mode.
+bool behaves_as_in_training(const Graph& graph);
+
+/// The constant argument of a call with that name, if it has one.
+const c10::IValue* constant_argument(const Graph& graph, const Node& node, std::string_view name);
+
+/// Replaces values by others, in passes that walk a graph in order.
+class Substitution {
+ public:
+  void add(ValueId from, ValueId to) { replacements_[from] = to; }
+  ValueId operator()(ValueId id) const;
+  void apply(Values& values) const;
+
+ private:
+  std::unordered_map<ValueId, ValueId> replacements_;
+};
+
+}  // namespace stillrun

@@ -1,0 +1,32 @@
+#include "runtime/model.h"
+
+#include "runtime/arguments.h"
+#include "runtime/engine.h"
+#include "runtime/graph/torchscript.h"
+
+namespace stillrun {
+
+Model::Model(const torch::jit::Module& module, const Options& options)
+    : Model(std::make_shared<const Engine>(copy_module(module), options)) {}
+
+Model Model::load(const std::filesystem::path& path, const Options& options) {
+  return Model(std::make_shared<const Engine>(load_module(path), options));
+}
+
+c10::IValue Model::run(Arguments arguments, const Keywords& keywords) const {
+  return call("forward", std::move(arguments), keywords);
+}
+
+c10::IValue Model::call(std::string_view method, Arguments arguments, const Keywords& keywords) const {
+  const Method& callee = engine_->method(method);
+  bind_arguments(callee.schema, arguments, keywords);
+  return engine_->run(callee, arguments);
+}
+
+Report Model::explain(Arguments arguments, const Keywords& keywords) const {
+  const Method& callee = engine_->method("forward");
+  bind_arguments(callee.schema, arguments, keywords);
+  return engine_->explain(callee, arguments);
+}
+
+}  // namespace stillrun

@@ -1,0 +1,149 @@
+#include "runtime/plan/assemble.h"
+
+#include "ops/lower.h"
+#include "runtime/plan/passes/passes.h"
+
+namespace stillrun {
+namespace {
+
+using ops::Buffer;
+using ops::Step;
+
+/// About what a node takes, with its kernel, its description and its entries in the value table.
+constexpr size_t kBytesPerNode = 1024;
+
+class Assembler {
+ public:
+  Assembler(const ops::Trace& trace, const Boundary& boundary, PackedWeights& weights, Plan& plan)
+      : trace_(trace), weights_(weights), plan_(plan), bases_(trace.buffers.size(), kUnseen) {
+    for (uint32_t i = 0; i < boundary.size(); ++i) {
+      bases_[boundary[i]] = i;
+    }
+    size_t wide = 0;
+    for (const Step& step : trace.steps) {
+      wide += step.inputs.size() > ProcessedNodeInputs::kInline ? step.inputs.size() : 0;
+    }
+    plan.wide_inputs.reserve(wide);  // Nodes point into it.
+    plan.values.push_back(nullptr);  // For absent operands.
+    plan.nodes.reserve(trace.steps.size());
+    plan.descriptions.reserve(trace.steps.size());
+  }
+
+  void run() {
+    lifetimes_ = find_lifetimes(trace_);
+    for (const Step& step : trace_.steps) {
+      add_node(step);
+    }
+    for (Lifetime& block : plan_.blocks) {
+      block.bytes += plan_.guarded ? kAlignment : 0;
+    }
+    plan_.layout = pack(plan_.blocks);
+    verify(plan_.blocks, plan_.layout);
+    for (Plan::Address& address : plan_.in_arena) {
+      address.offset += static_cast<int64_t>(plan_.layout.offsets[address.base]);
+    }
+    plan_.bytes += sizeof(Plan) + plan_.nodes.size() * kBytesPerNode +
+                   (plan_.signature.leaves.size() + plan_.results.items.size()) * sizeof(Results::Item);
+  }
+
+ private:
+  static constexpr uint32_t kUnseen = UINT32_MAX;
+
+  ValueIndex add_value(void* address) {
+    plan_.values.push_back(address);
+    return to_value_index(plan_.values.size() - 1);
+  }
+
+  uint32_t add_block(const Lifetime& block) {
+    plan_.blocks.push_back(block);
+    return static_cast<uint32_t>(plan_.blocks.size() - 1);
+  }
+
+  static std::byte* address_of(const Buffer& constant, const TensorView& view) {
+    return static_cast<std::byte*>(constant.tensor.storage().mutable_data()) + view.offset * view.element_bytes();
+  }
+
+  ValueIndex add_view(const TensorView& view) {
+    if (!view.present()) {
+      return 0;
+    }
+    const Buffer& buffer = trace_.buffer(view);
+    uint32_t& base = bases_[view.buffer];
+    const ValueIndex value = add_value(buffer.is_constant() ? address_of(buffer, view) : nullptr);
+    if (base == kUnseen) {
+      base = buffer.is_constant() ? 0 : add_block(lifetimes_[view.buffer]);
+      if (buffer.kind == Buffer::Kind::Folded) {
+        keep(buffer.tensor);
+      }
+    }
+    if (!buffer.is_constant()) {
+      (buffer.kind == Buffer::Kind::Temporary ? plan_.in_arena : plan_.in_call)
+          .push_back({value, base, view.offset * view.element_bytes()});
+    }
+    if (view.step != 0) {
+      plan_.loops.back().steps.emplace_back(value, view.step * view.element_bytes());
+    }
+    return value;
+  }
+
+  void keep(const at::Tensor& constant) {
+    plan_.constants.push_back(constant);
+    plan_.bytes += constant.storage().nbytes();
+  }
+
+  ValueIndex add_packed(const TensorView& view, const kernels::Kernel& kernel, const kernels::Packing& packing) {
+    const Buffer& buffer = trace_.buffer(view);
+    const auto* source = reinterpret_cast<const float*>(address_of(buffer, view));
+    if (buffer.kind == Buffer::Kind::Weight) {
+      return add_value(weights_.get(kernel, packing, source).mutable_data_ptr());
+    }
+    keep(pack_constant(kernel, packing, source));
+    return add_value(plan_.constants.back().mutable_data_ptr());
+  }
+
+  void add_node(const Step& step) {
+    const auto index = static_cast<uint32_t>(plan_.nodes.size());
+    kernels::KernelPtr kernel = ops::lower(step, trace_, {.threads = plan_.signature.threads}, plan_.header_count);
+    if (!kernel) {
+      if (const auto* begin = step.as<ops::LoopBegin>()) {
+        plan_.loops.push_back({.begin = index, .trips = begin->trips});
+      }
+      plan_.loops.back().end = index;
+      plan_.nodes.emplace_back();
+      plan_.descriptions.emplace_back();
+      return;
+    }
+
+    c10::SmallVector<ValueIndex, 8> inputs;
+    const std::optional<kernels::Packing> packing = kernel->packing();
+    for (const TensorView& view : step.inputs) {
+      inputs.push_back(packing && inputs.size() == ops::kRight ? add_packed(view, *kernel, *packing) : add_view(view));
+    }
+    const ValueIndex first_output = to_value_index(plan_.values.size());
+    for (const TensorView& view : step.outputs) {
+      add_view(view);
+    }
+    const ValueIndex scratch = add_value(nullptr);
+    if (kernel->scratch_bytes() > 0) {
+      plan_.in_arena.push_back({scratch, add_block({kernel->scratch_bytes(), index, index})});
+    }
+    plan_.nodes.push_back(
+        {kernel.get(), {inputs, plan_.wide_inputs}, first_output, to_value_index(step.outputs.size())});
+    plan_.descriptions.push_back({step.operators, step.outputs[0].dtype, step.outputs[0].shape});
+    plan_.kernels.push_back(std::move(kernel));
+  }
+
+  const ops::Trace& trace_;
+  PackedWeights& weights_;
+  Plan& plan_;
+  std::vector<uint32_t> bases_;  // Of each buffer: its block, or its place in the boundary.
+  std::vector<Lifetime> lifetimes_;
+};
+
+}  // namespace
+
+void assemble(const ops::Trace& trace, const Boundary& boundary, PackedWeights& weights, Plan& plan) {
+  Assembler(trace, boundary, weights, plan).run();
+}
+
+}  // namespace stillrun

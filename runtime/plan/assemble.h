@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ops/trace.h"
+#include "runtime/plan/environment.h"
+#include "runtime/plan/packed_weights.h"
+
+namespace stillrun {
+
+/// Gives the plan a node for each step, its value table and its arena layout.
+void assemble(const ops::Trace& trace, const Boundary& boundary, PackedWeights& weights, Plan& plan);
+
+}  // namespace stillrun

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <list>
+#include <mutex>
+
+#include "runtime/plan/plan.h"
+
+namespace stillrun {
+
+/// The plans of one method, by the position at which they start. The least recently found go first.
+class PlanCache {
+ public:
+  /// Finding a plan tries each signature of its segment, so a longer list would cost more than it saves.
+  static constexpr size_t kMaxPerSegment = 128;
+  static constexpr size_t kMaxBytes = size_t{256} << 20;
+
+  explicit PlanCache(size_t max_per_segment = kMaxPerSegment, size_t max_bytes = kMaxBytes)
+      : max_per_segment_(max_per_segment), max_bytes_(max_bytes) {}
+
+  std::shared_ptr<const Plan> find(Position start, c10::function_ref<bool(const Plan&)> fits);
+  void add(Position start, std::shared_ptr<const Plan> plan);
+
+ private:
+  struct Entry {
+    Position start;
+    std::shared_ptr<const Plan> plan;
+  };
+  using Entries = std::list<Entry>;
+
+  void evict(Entries::iterator entry);
+
+  size_t max_per_segment_, max_bytes_;
+  std::mutex mutex_;
+  Entries entries_;  // Both oldest first.
+  std::unordered_map<Position, std::vector<Entries::iterator>> segments_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace stillrun

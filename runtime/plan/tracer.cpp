@@ -1,0 +1,217 @@
+#include "runtime/plan/tracer.h"
+
+#include <ATen/core/class_type.h>
+
+#include "ops/call.h"
+
+namespace stillrun {
+namespace {
+
+using Kind = Instruction::Kind;
+
+/// A step has at most 7 entries in the value table, and one rule emits at most 2,048 steps, so all fit 16 bits.
+constexpr size_t kMaxSteps = 6000;
+
+/// Beyond this, the remaining trips of a loop run one at a time, which keeps plans small.
+constexpr size_t kMaxUnrolled = 4096;
+
+/// Larger results are computed on each call, not kept in the plan.
+constexpr size_t kMaxFoldedBytes = size_t{16} << 20;
+
+/// Shorter loops gain more from fusion across trips than from a shared body.
+constexpr int64_t kMinRolledTrips = 4;
+
+/// The first trips often differ from the rest: in strides, say, or in writing to a constant.
+constexpr int64_t kMaxPeeledTrips = 2;
+
+bool has_odd_tensor(const c10::IValue& value) {
+  bool found = value.isTensor() && !is_plain(value.toTensor());
+  for_each_child(value, [&](const c10::IValue& child) { found = found || has_odd_tensor(child); });
+  return found;
+}
+
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor()) {
+    visit(value.toTensor());
+  }
+  for_each_child(value, [&](const c10::IValue& child) { for_each_tensor(child, visit); });
+}
+
+}  // namespace
+
+Position Tracer::run(Position position) {
+  while (position < code_.end()) {
+    const std::optional<Position> next = advance(position);
+    if (!next) {
+      break;
+    }
+    position = *next;
+  }
+  return position;
+}
+
+std::optional<Position> Tracer::advance(Position position) {
+  const Instruction& instruction = code_.instructions[position];
+  const auto next_if = [&](bool done) { return done ? std::optional(position + 1) : std::nullopt; };
+  switch (instruction.kind) {
+    case Kind::Call:
+      return next_if(builder_.trace.steps.size() < kMaxSteps && call(instruction));
+    case Kind::GetAttr:
+      return next_if(get_attribute(instruction));
+    case Kind::SetAttr:
+      return std::nullopt;
+    case Kind::Move:
+      move(instruction);
+      return position + 1;
+    case Kind::Jump:
+      return instruction.target;
+    case Kind::Branch:
+      return environment_.read(instruction.inputs[0]).value().toBool() ? position + 1 : instruction.target;
+    case Kind::LoopHead:
+      return enter_loop(position);
+    case Kind::LoopNext: {
+      const std::optional<c10::IValue> counter = environment_.read(instruction.inputs[0]);
+      unrolled_ += position - instruction.target;
+      if (!counter || unrolled_ > kMaxUnrolled) {
+        return std::nullopt;
+      }
+      environment_.set(instruction.inputs[0], c10::IValue(counter->toInt() + 1));
+      return instruction.target;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Position> Tracer::enter_loop(Position head) {
+  const Instruction& instruction = code_.instructions[head];
+  if (!environment_.read(instruction.inputs[2]).value().toBool()) {
+    return instruction.target;
+  }
+  const std::optional<c10::IValue> counter = environment_.read(instruction.inputs[0]);
+  const std::optional<c10::IValue> most = counter ? environment_.read(instruction.inputs[1]) : std::nullopt;
+  if (!counter || !most || slope(instruction.inputs[1]) != 0) {
+    return std::nullopt;
+  }
+  if (counter->toInt() >= most->toInt()) {
+    return instruction.target;
+  }
+  const int64_t trips = most->toInt() - counter->toInt();
+  const bool worth_rolling = !rolled_ && trips >= kMinRolledTrips && counter->toInt() <= kMaxPeeledTrips &&
+                             most->toInt() < std::numeric_limits<int32_t>::max();
+  return worth_rolling && roll(head, trips) ? instruction.target : head + 1;
+}
+
+void Tracer::move(const Instruction& instruction) {
+  c10::SmallVector<std::pair<Environment::Slot, int64_t>, 4> slots;
+  for (const ValueId id : instruction.inputs) {
+    slots.emplace_back(environment_.slot(id), slope(id));
+  }
+  for (size_t i = 0; i < slots.size(); ++i) {
+    environment_.set(instruction.outputs[i], std::move(slots[i].first));
+    if (rolled_) {
+      rolled_->slopes[instruction.outputs[i]] = slots[i].second;
+    }
+  }
+}
+
+bool Tracer::get_attribute(const Instruction& instruction) {
+  const Environment::Slot owner = environment_.slot(instruction.inputs[0]);
+  if (!std::holds_alternative<c10::IValue>(owner)) {
+    return false;
+  }
+  // Assignments end a segment, so the attribute keeps its value until the plan runs and while it does.
+  const ObjectPtr object = std::get<c10::IValue>(owner).toObject();
+  const auto slot = static_cast<ValueId>(object->type()->getAttributeSlot(instruction.attribute));
+  environment_.set(instruction.outputs[0], Source{slot, object});
+  return true;
+}
+
+bool Tracer::call(const Instruction& instruction) {
+  const ops::Operator& op = *instruction.op;
+  const auto is_unread_tensor = [&](ValueId id) { return environment_.is_unread_tensor(id); };
+  if (!op.rule && (!op.pure || std::ranges::any_of(instruction.inputs, is_unread_tensor))) {
+    return false;
+  }
+  ops::Stack stack;
+  stack.reserve(instruction.inputs.size() + 1);
+  for (const ValueId id : instruction.inputs) {
+    const bool is_operand = op.takes_numbers && stack.size() == 1 && stack[0].isTensor();
+    std::optional<c10::IValue> value =
+        environment_.read(id, is_operand ? Environment::Numbers::AsTensors : Environment::Numbers::Unknown);
+    if (!value || ((value->isTensor() || !op.reads_no_data) && has_odd_tensor(*value))) {
+      return false;
+    }
+    stack.push_back(std::move(*value));
+  }
+  try {
+    builder_.current = op.name;
+    if (!(rolled_ ? apply_in_loop(instruction, stack) : apply(instruction, stack))) {
+      return false;
+    }
+  } catch (const std::exception&) {
+    return false;  // The fallback runs it, and raises eager's error if there is one.
+  }
+  for (size_t i = 0; i < instruction.outputs.size(); ++i) {
+    environment_.set(instruction.outputs[i], std::move(stack.at(i)));
+  }
+  return true;
+}
+
+bool Tracer::apply(const Instruction& instruction, ops::Stack& stack) {
+  const ops::Operator& op = *instruction.op;
+  if (op.reads_no_data) {
+    if (!op.access.empty() && op.access[0].written && !environment_.owns(stack[0])) {
+      return false;
+    }
+    if (op.name == c10::prim::DictConstruct && !stack.empty() && stack[0].isTensor()) {
+      return false;  // Such keys are told apart by identity.
+    }
+    op.run(stack);
+    return true;
+  }
+  if (op.pure && std::ranges::all_of(stack, [&](const c10::IValue& value) { return is_constant(value); }) &&
+      fold(op, stack)) {
+    return true;
+  }
+  c10::SmallVector<bool, 4> used;
+  for (const ValueId id : instruction.outputs) {
+    used.push_back(code_.registers[id].read);
+  }
+  ops::Call call{op, builder_, stack, used, blas_only_, threads_};
+  if (!op.rule || !op.rule(call)) {
+    return false;
+  }
+  stack = std::move(call.results);
+  return true;
+}
+
+bool Tracer::is_constant(const c10::IValue& value) {
+  bool all = !value.isObject();
+  for_each_tensor(value, [&](const at::Tensor& tensor) { all = all && builder_.is_constant(tensor); });
+  return all;
+}
+
+bool Tracer::fold(const ops::Operator& op, ops::Stack& stack) {
+  ops::Stack results = stack;
+  op.run(results);
+  size_t bytes = folded_bytes_;
+  for (const c10::IValue& result : results) {
+    if (has_odd_tensor(result) || result.isObject()) {
+      return false;
+    }
+    for_each_tensor(result,
+                    [&](const at::Tensor& tensor) { bytes += builder_.knows(tensor) ? 0 : tensor.storage().nbytes(); });
+  }
+  if (bytes > kMaxFoldedBytes) {
+    return false;
+  }
+  folded_bytes_ = bytes;
+  for (const c10::IValue& result : results) {
+    for_each_tensor(result, [&](const at::Tensor& tensor) { builder_.adopt(tensor); });
+  }
+  stack = std::move(results);
+  return true;
+}
+
+}  // namespace stillrun
