@@ -33,17 +33,48 @@ if(NOT STILLRUN_TORCH_DIR)
 endif()
 
 # find_package(Torch) would demand a CUDA toolkit for a CUDA wheel. Without OpenMP, at::parallel_for is serial.
-find_package(OpenMP REQUIRED)
 add_library(libtorch INTERFACE)
 target_include_directories(libtorch INTERFACE ${PROJECT_SOURCE_DIR})
 target_include_directories(libtorch SYSTEM INTERFACE
   ${STILLRUN_TORCH_DIR}/include ${STILLRUN_TORCH_DIR}/include/torch/csrc/api/include)
 target_link_directories(libtorch INTERFACE ${STILLRUN_TORCH_DIR}/lib)
-target_link_libraries(libtorch INTERFACE torch_cpu c10 OpenMP::OpenMP_CXX)
+target_link_libraries(libtorch INTERFACE torch_cpu c10)
+target_compile_options(libtorch INTERFACE -fopenmp)
+target_link_options(libtorch INTERFACE -fopenmp)
 
 if(STILLRUN_TESTS)
-  find_package(GTest REQUIRED)
+  include(cmake/googletest.cmake)
   enable_testing()
 endif()
 
 add_subdirectory(ops/kernels)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ops/*.cpp runtime/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/ops/kernels/")
+add_library(stillrun SHARED ${sources} torch_ext/library.cpp)
+target_link_libraries(stillrun PUBLIC libtorch PRIVATE stillrun_kernels)
+target_link_options(stillrun PRIVATE LINKER:-Bsymbolic-functions)
+target_precompile_headers(stillrun PRIVATE
+  <ATen/core/Tensor.h> <ATen/core/function_schema.h> <ATen/core/interned_strings.h> <ATen/core/ivalue.h>
+  <ATen/core/jit_type.h> <algorithm> <map> <mutex> <variant>)
+
+if(STILLRUN_PYTHON)
+  Python_add_library(stillrun_python MODULE WITH_SOABI torch_ext/module.cpp torch_ext/caller.cpp)
+  target_link_libraries(stillrun_python PRIVATE stillrun torch_python)
+  set_target_properties(stillrun_python PROPERTIES OUTPUT_NAME _C CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
+  install(TARGETS stillrun stillrun_python LIBRARY DESTINATION stillrun COMPONENT python)
+
+  # Python reads this before it loads the module, which another torch could crash.
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "import importlib.metadata as m; print(m.version('torch'), end='')"
+    OUTPUT_FILE ${PROJECT_BINARY_DIR}/torch_version.txt COMMAND_ERROR_IS_FATAL ANY)
+  install(FILES ${PROJECT_BINARY_DIR}/torch_version.txt DESTINATION stillrun COMPONENT python)
+endif()
+
+if(STILLRUN_TESTS)
+  file(GLOB_RECURSE tests CONFIGURE_DEPENDS tests/*.cpp)
+  list(FILTER tests EXCLUDE REGEX "/tests/ops/kernels/")
+  add_executable(runtime_tests ${tests})
+  target_link_libraries(runtime_tests PRIVATE stillrun GTest::gtest_main)
+  add_test(NAME runtime_tests COMMAND runtime_tests)
+endif()

@@ -1,0 +1,141 @@
+#include "torch_ext/caller.h"
+
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+
+#include "runtime/arguments.h"
+
+namespace py = pybind11;
+
+namespace stillrun {
+namespace {
+
+struct Callee {
+  std::shared_ptr<const Engine> engine;
+  std::string name;
+  const Method* method = nullptr;
+};
+
+struct Caller {
+  PyObject base;
+  Callee* callee;
+};
+
+PyTypeObject* caller_type = nullptr;
+
+c10::IValue to_value(const c10::Argument& argument, py::handle object) {
+  if (argument.type()->kind() == c10::TypeKind::TensorType) {
+    if (!THPVariable_Check(object.ptr())) {
+      refuse_type(argument, Py_TYPE(object.ptr())->tp_name);
+    }
+    return THPVariable_Unpack(object.ptr());
+  }
+  try {
+    return torch::jit::toIValue(object, argument.real_type(), argument.N());
+  } catch (const py::cast_error&) {
+    refuse_type(argument, torch::jit::friendlyTypeName(object));
+  } catch (const py::error_already_set& error) {
+    refuse_type(argument, c10::str(torch::jit::friendlyTypeName(object), " (", error.what(), ")"));
+  }
+}
+
+/// The Python object for each of a method's arguments, or null where it takes its default.
+c10::SmallVector<PyObject*, 8> order_arguments(const Method& method, PyObject* positional, PyObject* keywords) {
+  c10::SmallVector<PyObject*, 8> given(PySequence_Fast_ITEMS(positional),
+                                       PySequence_Fast_ITEMS(positional) + PyTuple_GET_SIZE(positional));
+  if (!keywords && given.size() == method.schema.arguments().size()) {
+    return given;
+  }
+  std::vector<std::string> names;
+  for (const auto& [name, object] : keywords ? py::reinterpret_borrow<py::dict>(keywords) : py::dict()) {
+    names.push_back(name.cast<std::string>());
+    given.push_back(object.ptr());
+  }
+  c10::SmallVector<PyObject*, 8> ordered;
+  for (const std::optional<size_t> place : match_arguments(method.schema, given.size() - names.size(), names)) {
+    ordered.push_back(place ? given[*place] : nullptr);
+  }
+  return ordered;
+}
+
+/// Lists and dicts are converted on the way in, so edits to them are carried back, as eager's caller would see them.
+void write_back(const c10::IValue& value, py::handle object) {
+  if (value.isList() && py::isinstance<py::list>(object)) {
+    object[py::slice(py::none(), py::none(), py::none())] = torch::jit::toPyObject(value);
+  } else if (value.isGenericDict() && py::isinstance<py::dict>(object)) {
+    object.attr("clear")();
+    object.attr("update")(torch::jit::toPyObject(value));
+  } else if (value.isTuple() && py::isinstance<py::tuple>(object)) {
+    for (size_t i = 0; i < value.toTupleRef().size(); ++i) {
+      write_back(value.toTupleRef().elements()[i], PyTuple_GET_ITEM(object.ptr(), i));
+    }
+  }
+}
+
+PyObject* call(PyObject* self, PyObject* positional, PyObject* keywords) {
+  HANDLE_TH_ERRORS
+  const Callee* callee = reinterpret_cast<Caller*>(self)->callee;
+  TORCH_CHECK(callee, "stillrun: make a model with stillrun.compile or stillrun.load");
+  const Method& method = callee->method ? *callee->method : callee->engine->method(callee->name);
+  c10::SmallVector<c10::IValue, 8> arguments = to_arguments(method, positional, keywords);
+  const c10::SmallVector<c10::IValue, 2> edited(arguments.begin(),
+                                                method.edited.empty() ? arguments.begin() : arguments.end());
+  c10::IValue result;
+  {
+    const py::gil_scoped_release release;
+    result = callee->engine->run(method, arguments);
+  }
+  for (const size_t index : method.edited) {
+    if (PyObject* object = order_arguments(method, positional, keywords)[index]) {
+      write_back(edited[index], object);
+    }
+  }
+  return result.isTensor() && !result.toTensor().unsafeGetTensorImpl()->is_wrapped_number()
+             ? THPVariable_Wrap(std::move(result).toTensor())
+             : torch::jit::toPyObject(std::move(result)).release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+void deallocate(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  delete reinterpret_cast<Caller*>(self)->callee;
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+}  // namespace
+
+c10::SmallVector<c10::IValue, 8> to_arguments(const Method& method, PyObject* positional, PyObject* keywords) {
+  c10::SmallVector<c10::IValue, 8> values;
+  for (PyObject* object : order_arguments(method, positional, keywords)) {
+    const c10::Argument& argument = method.schema.arguments()[values.size()];
+    values.push_back(object ? to_value(argument, object) : argument.default_value().value());
+  }
+  return values;
+}
+
+void add_caller_type(py::module_& module) {
+  static std::array<PyType_Slot, 4> slots{{{Py_tp_new, reinterpret_cast<void*>(PyType_GenericNew)},
+                                           {Py_tp_call, reinterpret_cast<void*>(call)},
+                                           {Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
+                                           {0, nullptr}}};
+  static PyType_Spec spec{"stillrun._C.Caller", sizeof(Caller), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+                          slots.data()};
+  PyObject* type = PyType_FromSpec(&spec);
+  if (!type) {
+    throw py::error_already_set();
+  }
+  caller_type = reinterpret_cast<PyTypeObject*>(type);
+  module.add_object("Caller", type);
+}
+
+void bind_caller(py::handle caller, std::shared_ptr<const Engine> engine, const std::string& method) {
+  TORCH_CHECK_TYPE(PyObject_TypeCheck(caller.ptr(), caller_type), "stillrun: expected a Caller");
+  Callee*& callee = reinterpret_cast<Caller*>(caller.ptr())->callee;
+  TORCH_CHECK(!callee, "stillrun: the caller is bound already");
+  const Method* found = engine->find_method(method);
+  callee = new Callee{std::move(engine), method, found};
+}
+
+}  // namespace stillrun

@@ -1,0 +1,76 @@
+// `torch.ops.stillrun` and `torch.classes.stillrun`. They need no Python, only this library loaded.
+
+#include <torch/custom_class.h>
+#include <torch/library.h>
+
+#include "runtime/arguments.h"
+#include "runtime/plan/index_table.h"
+#include "torch_ext/handle.h"
+
+namespace stillrun {
+namespace {
+
+using HandlePtr = c10::intrusive_ptr<Handle>;
+
+c10::IValue call(const HandlePtr& handle, const std::string& name, std::vector<c10::IValue> arguments) {
+  const Method& method = handle->engine->method(name);
+  bind_arguments(method.schema, arguments, {});
+  return handle->engine->run(method, arguments);
+}
+
+/// A value of the argument's type made of the next tensors. A list takes all that are left.
+c10::IValue unflatten(const c10::Argument& argument, const c10::TypePtr& type, c10::ArrayRef<at::Tensor>& leaves) {
+  if (const auto tuple = type->cast<c10::TupleType>()) {
+    std::vector<c10::IValue> elements;
+    for (const c10::TypePtr& element : tuple->elements()) {
+      elements.push_back(unflatten(argument, element, leaves));
+    }
+    return c10::ivalue::Tuple::createNamed(std::move(elements), type);
+  }
+  if (type->isSubtypeOf(*c10::ListType::ofTensors())) {
+    return std::exchange(leaves, {});
+  }
+  TORCH_CHECK_TYPE(c10::TensorType::get()->isSubtypeOf(*type), "stillrun: argument '", argument.name(), "' is ",
+                   argument.type()->repr_str(), ", which a list of tensors cannot give. Use the model's call method");
+  TORCH_CHECK_TYPE(!leaves.empty(), "stillrun: argument '", argument.name(), "' is missing a tensor");
+  return std::exchange(leaves, leaves.slice(1)).front();
+}
+
+void flatten(const c10::IValue& value, std::vector<at::Tensor>& leaves) {
+  if (value.isTensor()) {
+    leaves.push_back(value.toTensor());
+    return;
+  }
+  TORCH_CHECK_TYPE(value.isTuple() || value.isList() || value.isGenericDict() || value.isNone(),
+                   "stillrun: the result holds ", value.type()->repr_str(),
+                   ", which a list of tensors cannot. Use the model's call method");
+  for_each_child(value, [&](const c10::IValue& child) { flatten(child, leaves); });
+}
+
+std::vector<at::Tensor> run(const HandlePtr& handle, c10::ArrayRef<at::Tensor> inputs) {
+  std::vector<c10::IValue> arguments;
+  for (const c10::Argument& argument : handle->engine->method("forward").schema.arguments()) {
+    if (!inputs.empty() || !argument.default_value()) {
+      arguments.push_back(unflatten(argument, argument.type(), inputs));
+    }
+  }
+  arguments.insert(arguments.end(), inputs.begin(), inputs.end());  // Too many, which `call` reports.
+  std::vector<at::Tensor> outputs;
+  flatten(call(handle, "forward", std::move(arguments)), outputs);
+  return outputs;
+}
+
+}  // namespace
+
+TORCH_LIBRARY(stillrun, library) {
+  library.class_<Handle>("Model").def(
+      "call", [](const HandlePtr& self, const std::string& method, const c10::IValue& arguments) {
+        TORCH_CHECK_TYPE(arguments.isTuple(), "stillrun: the arguments must be a tuple, but got ",
+                         arguments.type()->repr_str());
+        return call(self, method, arguments.toTupleRef().elements().vec());
+      });
+  // With no schema given, TorchScript assumes that it may write to its inputs and return them, as a model may.
+  library.def("run", run);
+}
+
+}  // namespace stillrun

@@ -1,0 +1,7 @@
+"""A static runtime for PyTorch inference on the CPU."""
+
+from stillrun import _version_check  # noqa: F401  It must run before the extension loads.
+from stillrun._C import Report, Step
+from stillrun._model import Model, compile, load
+
+__all__ = ["Model", "Report", "Step", "compile", "load"]
