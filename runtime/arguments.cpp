@@ -67,8 +67,8 @@ void check_contents(const c10::Argument& argument, const c10::IValue& value, int
   if (value.isTensor()) {
     const at::Tensor& tensor = value.toTensor();
     TORCH_CHECK_VALUE(tensor.defined(), "stillrun: argument '", argument.name(), "' has an undefined tensor");
-    TORCH_CHECK_VALUE(tensor.is_cpu(), "stillrun: argument '", argument.name(), "' has a tensor on the device '",
-                      tensor.device(), "', but models run on the CPU. Move it with .cpu()");
+    TORCH_CHECK(tensor.is_cpu(), "stillrun: argument '", argument.name(), "' has a tensor on the device '",
+                tensor.device(), "', but models run on the CPU. Move it with .cpu()");
     return;
   }
   for_each_child(value, [&](const c10::IValue& child) {

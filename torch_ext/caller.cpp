@@ -3,6 +3,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
+#include <torch/csrc/jit/runtime/jit_exception.h>
 
 #include "runtime/arguments.h"
 
@@ -42,8 +43,10 @@ c10::IValue to_value(const c10::Argument& argument, py::handle object) {
 
 /// The Python object for each of a method's arguments, or null where it takes its default.
 c10::SmallVector<PyObject*, 8> order_arguments(const Method& method, PyObject* positional, PyObject* keywords) {
-  c10::SmallVector<PyObject*, 8> given(PySequence_Fast_ITEMS(positional),
-                                       PySequence_Fast_ITEMS(positional) + PyTuple_GET_SIZE(positional));
+  c10::SmallVector<PyObject*, 8> given;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(positional); ++i) {
+    given.push_back(PyTuple_GET_ITEM(positional, i));
+  }
   if (!keywords && given.size() == method.schema.arguments().size()) {
     return given;
   }
@@ -73,6 +76,19 @@ void write_back(const c10::IValue& value, py::handle object) {
   }
 }
 
+/// Raises what the model raised: the same class if that is built into Python, and else a RuntimeError that names it.
+PyObject* reraise(const torch::jit::JITException& error) {
+  constexpr std::string_view kModule = "builtins.";
+  const std::string name = error.getPythonClassName().value_or("");
+  if (name.starts_with(kModule)) {
+    py::set_error(py::module_::import("builtins").attr(name.c_str() + kModule.size()),
+                  error.getOriginalMsg().value_or(error.what()).c_str());
+  } else {
+    py::set_error(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
 PyObject* call(PyObject* self, PyObject* positional, PyObject* keywords) {
   HANDLE_TH_ERRORS
   const Callee* callee = reinterpret_cast<Caller*>(self)->callee;
@@ -82,9 +98,11 @@ PyObject* call(PyObject* self, PyObject* positional, PyObject* keywords) {
   const c10::SmallVector<c10::IValue, 2> edited(arguments.begin(),
                                                 method.edited.empty() ? arguments.begin() : arguments.end());
   c10::IValue result;
-  {
+  try {
     const py::gil_scoped_release release;
     result = callee->engine->run(method, arguments);
+  } catch (const torch::jit::JITException& error) {
+    return reraise(error);
   }
   for (const size_t index : method.edited) {
     if (PyObject* object = order_arguments(method, positional, keywords)[index]) {

@@ -24,12 +24,16 @@ Pair pair_of(const c10::IValue& argument, int64_t dimensions, int64_t least) {
 }
 
 TensorView allocate_images(Call& call, const TensorView& input, int64_t channels, const Sliding& sliding) {
+  const bool rounds_up = call.has("ceil_mode") && call["ceil_mode"].toBool();
   Dims sizes{input.shape[0], channels};
   for (const int axis : {0, 1}) {
     const int64_t slack =
         input.shape[2 + axis] + 2 * sliding.padding[axis] - sliding.dilation[axis] * (sliding.size[axis] - 1) - 1;
     require(slack >= 0);
-    sizes.push_back(slack / sliding.stride[axis] + 1);
+    const int64_t whole = slack / sliding.stride[axis] + 1;
+    const bool overhangs = rounds_up && slack % sliding.stride[axis] != 0 &&
+                           whole * sliding.stride[axis] < input.shape[2 + axis] + sliding.padding[axis];
+    sizes.push_back(overhangs ? whole + 1 : whole);
   }
   return call.builder.trace.allocate(channels_last_spec(c10::kFloat, sizes));
 }
@@ -89,7 +93,9 @@ TensorView emit_pool(Call& call, PoolKind kind, const TensorView& input, const S
 
 bool pool(Call& call, int64_t dimensions) {
   const bool maximum = call.has("dilation");
-  require(!call["ceil_mode"].toBool() && call["divisor_override"].isNone());
+  // A window that overhangs the padding has a divisor of its own.
+  require(call["divisor_override"].isNone() &&
+          (maximum || !call["ceil_mode"].toBool() || !call["count_include_pad"].toBool()));
   Sliding sliding{pair_of(call["kernel_size"], dimensions, 1)};
   sliding.stride = call["stride"].toListRef().empty() ? sliding.size : pair_of(call["stride"], dimensions, 1);
   sliding.padding = pair_of(call["padding"], dimensions, 0);

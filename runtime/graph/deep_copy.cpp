@@ -19,8 +19,8 @@ c10::IValue DeepCopy::operator()(const c10::IValue& value) {
 }
 
 at::Tensor DeepCopy::copy_tensor(const at::Tensor& tensor) {
-  TORCH_CHECK_VALUE(tensor.is_cpu(), "stillrun: the model has a tensor on the device '", tensor.device(),
-                    "', but models run on the CPU. Move it with .cpu()");
+  TORCH_CHECK(tensor.is_cpu(), "stillrun: the model has a tensor on the device '", tensor.device(),
+              "', but models run on the CPU. Move it with .cpu()");
   if (!is_plain(tensor)) {
     return tensor.clone();
   }

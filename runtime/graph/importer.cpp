@@ -4,6 +4,7 @@
 #include <torch/csrc/jit/ir/ir.h>
 #include <torch/csrc/jit/passes/inliner.h>
 #include <torch/csrc/jit/runtime/interpreter.h>
+#include <torch/csrc/jit/runtime/jit_exception.h>
 
 #include "runtime/graph/deep_copy.h"
 #include "runtime/graph/torchscript.h"
@@ -74,7 +75,22 @@ Run interpreted(jit::Node* node) {
   };
 }
 
+/// The stack holds the message and the Python class, which a failed `assert` puts in its message instead.
+void raise_exception(const Stack& stack) {
+  constexpr std::string_view kAssertion = "AssertionError: ";
+  const std::string& message = stack[0].toStringRef();
+  if (stack.size() > 1 && stack[1].isString()) {
+    throw jit::JITException(stack[1].toStringRef() + ": " + message, stack[1].toStringRef(), message);
+  }
+  throw message.starts_with(kAssertion)
+      ? jit::JITException(message, "builtins.AssertionError", message.substr(kAssertion.size()))
+      : jit::JITException(message);
+}
+
 Run registered(jit::Node* node) {
+  if (node->kind() == prim::RaiseException) {
+    return raise_exception;
+  }
   jit::Operation operation = node->getOperation();
   if (!node->schema().is_vararg()) {
     return [operation](Stack& stack) mutable { operation(stack); };

@@ -24,8 +24,11 @@ constexpr int64_t kMinRolledTrips = 4;
 /// The first trips often differ from the rest: in strides, say, or in writing to a constant.
 constexpr int64_t kMaxPeeledTrips = 2;
 
+/// Many of ATen's operators refuse a rank above 64, and a rule may add a few axes.
+constexpr int64_t kMaxRank = 32;
+
 bool has_odd_tensor(const c10::IValue& value) {
-  bool found = value.isTensor() && !is_plain(value.toTensor());
+  bool found = value.isTensor() && (!is_plain(value.toTensor()) || value.toTensor().dim() > kMaxRank);
   for_each_child(value, [&](const c10::IValue& child) { found = found || has_odd_tensor(child); });
   return found;
 }

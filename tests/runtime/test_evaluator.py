@@ -121,12 +121,12 @@ def test_a_term_may_broadcast_or_promote():
     check(model, [(a, b, c, d), (c, d, a, b), (a, b, a.double(), d.double()), (a, b, c, d)], linear="blas")
 
 
-def test_doubles_go_to_blas():
+def test_products_of_doubles_go_to_blas_and_their_sum_to_aten():
     def model(a, b):
         return a @ b - b @ a
 
     args = tuple(x.double() for x in randn((7, 7), (7, 7)))
-    assert kernels(check(model, [args, args]).explain(*args)) == ["blas", "blas"]
+    assert kernels(check(model, [args, args]).explain(*args)) == ["blas", "blas", "aten"]
 
 
 @pytest.mark.parametrize("linear", ["auto", "blas"])

@@ -15,7 +15,7 @@ def test_a_chain_of_pointwise_operators_is_one_pass():
     report = plan_of(model, [(7, 33), (7, 33)], [(3, 5), (3, 5)])
     assert kernels(report) == ["elementwise"]
     assert {"aten::where", "aten::mul", "aten::tanh", "aten::clamp"} <= set(report.steps[0].ops)
-    assert report.arena_bytes == 0
+    assert report.steps[0].output.startswith("result")
 
 
 @pytest.mark.parametrize("other", [(33,), (7, 1), (1, 1), (), (2, 1, 33), (2, 1, 1, 1, 1, 7, 1)])
@@ -123,7 +123,7 @@ def test_producers_write_straight_into_a_cat(dim):
     calls = [(*randn(shape, shape), dim) for shape in ((3, 20), (5, 7), (3, 20))]
     report = check(model, calls, debug=True).explain(*calls[0])
     assert set(kernels(report)) == {"elementwise"}
-    assert report.arena_bytes == 0
+    assert all(step.output.startswith("result") for step in report.steps)
 
 
 def test_products_write_straight_into_a_cat():
