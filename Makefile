@@ -43,7 +43,7 @@ build: extension .venv/.editable
 extension: .venv/.tools
 	"$(BIN)/python" setup.py --quiet build_ext --inplace
 
-bench: build .venv/.extra-bench .venv/.extra-peers
+bench: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained
 	$(RUN) benchmarks $(ARGS)
 
 sanitize: .venv/.tools

@@ -13,10 +13,13 @@ from tqdm import tqdm
 from benchmarks import machine, report
 from benchmarks.measure import Row, measure, measure_changing_shapes
 from benchmarks.report import SHAPES
-from benchmarks.runners import OURS, RUNNER_GROUPS, RUNNERS
+from benchmarks.runners import OURS, RUNNER_GROUPS, RUNNERS, torchscript
 from benchmarks.workloads import GROUPS, build
 
 GROUP_OF = {workload: group for group, workloads in GROUPS.items() for workload in workloads} | {SHAPES: SHAPES}
+
+# The other groups download models, or take minutes.
+USUAL = ["small", "further", "large", SHAPES]
 
 # The compiled peers are made for one shape.
 SHAPES_RUNNERS = (*OURS, "eager")
@@ -32,7 +35,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     workloads, runners = [*GROUPS, *GROUP_OF], [*RUNNER_GROUPS, *RUNNERS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", default=workloads, help=f"any of {', '.join(workloads)} (default: all)")
+    add("workloads", nargs="*", default=USUAL, help=f"any of {', '.join(workloads)} (default: %(default)s)")
     add("--runners", nargs="+", default=runners, choices=runners, metavar="NAME", help="any of %(choices)s")
     add("--threads", type=int, default=1, help="for every runner (default: %(default)s)")
     add("--seconds", type=float, default=3.0, help="of timing for a workload, shared by the runners (default: 3)")
@@ -68,7 +71,7 @@ def print_plan(workload: str) -> None:
     import stillrun
 
     model, args = build(workload)
-    print(f"The plan of {workload}:\n\n{stillrun.compile(torch.jit.script(model)).explain(*args)}\n")
+    print(f"The plan of {workload}:\n\n{stillrun.compile(torchscript(model, args)).explain(*args)}\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

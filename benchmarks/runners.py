@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import artifacts
+from benchmarks.pretrained import FirstOutput
 
 
 class Call(NamedTuple):
@@ -20,10 +21,15 @@ class Call(NamedTuple):
 Runner = Callable[[nn.Module, tuple[Tensor, ...]], Call]
 
 
+def torchscript(model: nn.Module, args: tuple[Tensor, ...]) -> Any:
+    """Hugging Face's models do not script."""
+    return torch.jit.trace(model, args, check_trace=False) if isinstance(model, FirstOutput) else torch.jit.script(model)
+
+
 def ours(model: nn.Module, args: tuple[Tensor, ...], linear: Literal["auto", "blas"]) -> Call:
     import stillrun  # here, so that the peers can be timed without a build
 
-    return Call(stillrun.compile(torch.jit.script(model), linear=linear), args)
+    return Call(stillrun.compile(torchscript(model, args), linear=linear), args)
 
 
 def eager(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
@@ -31,15 +37,15 @@ def eager(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
 
 
 def frozen(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
-    return Call(torch.jit.freeze(torch.jit.script(model)).forward, args)
+    return Call(torch.jit.freeze(torchscript(model, args)).forward, args)
 
 
 def optimized(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
-    return Call(torch.jit.optimize_for_inference(torch.jit.script(model)).forward, args)
+    return Call(torch.jit.optimize_for_inference(torchscript(model, args)).forward, args)
 
 
 def static_runtime(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
-    return Call(torch._C._jit_to_static_module(torch.jit.script(model)._c), args)
+    return Call(torch._C._jit_to_static_module(torchscript(model, args)._c), args)
 
 
 def aot_inductor(model: nn.Module, args: tuple[Tensor, ...], freezing: bool) -> Call:

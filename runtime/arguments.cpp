@@ -30,7 +30,7 @@ c10::SmallVector<std::optional<size_t>, 8> match_arguments(const c10::FunctionSc
 
 void refuse_type(const c10::Argument& argument, const std::string& given) {
   C10_THROW_ERROR(TypeError, c10::str("stillrun: argument '", argument.name(), "' must be ",
-                                      argument.type()->repr_str(), ", but got ", given));
+                                      argument.type()->annotation_str(), ", but got ", given));
 }
 
 void bind_arguments(const c10::FunctionSchema& schema, std::vector<c10::IValue>& arguments,
