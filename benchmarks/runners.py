@@ -23,7 +23,9 @@ Runner = Callable[[nn.Module, tuple[Tensor, ...]], Call]
 
 def torchscript(model: nn.Module, args: tuple[Tensor, ...]) -> Any:
     """Hugging Face's models do not script."""
-    return torch.jit.trace(model, args, check_trace=False) if isinstance(model, FirstOutput) else torch.jit.script(model)
+    return (
+        torch.jit.trace(model, args, check_trace=False) if isinstance(model, FirstOutput) else torch.jit.script(model)
+    )
 
 
 def ours(model: nn.Module, args: tuple[Tensor, ...], linear: Literal["auto", "blas"]) -> Call:

@@ -103,7 +103,8 @@ struct Lowering {
                                           .out_strides = out().strides,
                                           .scale = work.scale,
                                           .has_mask = in(3).present(),
-                                          .causal = work.causal},
+                                          .causal = work.causal,
+                                          .blind_gives_nan = work.blind_gives_nan},
                        target);
   }
 

@@ -72,8 +72,9 @@ struct Gather {
 
 /// The inputs are q, k, v and perhaps a mask.
 struct Attention {
-  float scale;
-  bool causal;
+  float scale = 1;
+  bool causal = false;
+  bool blind_gives_nan = false;  ///< For a query that sees no key, as `softmax` does.
 };
 
 /// An operator of ATen that writes to an argument. The inputs, then the outputs, fill the arguments at `positions`.

@@ -37,7 +37,7 @@ bool Trace::shares_storage(BufferId a, BufferId b) {
   if (a == b || !is_argument(a) || !is_argument(b)) {
     return a == b;
   }
-  return sharing[std::minmax(a, b)] = buffers[a].tensor.is_alias_of(buffers[b].tensor);
+  return sharing[std::minmax(a, b)] = share_memory(buffers[a].tensor, buffers[b].tensor);
 }
 
 }  // namespace stillrun::ops

@@ -21,6 +21,8 @@ struct Buffer {
   at::Tensor tensor;         ///< A constant's is on its storage. An argument's is that of the call being planned.
   bool overwritten = false;  ///< Some element is written twice. Otherwise all writes precede all reads.
 
+  /// Only steps see it, and each element keeps its first value.
+  bool is_private() const { return kind == Kind::Temporary && !overwritten; }
   bool is_constant() const { return kind == Kind::Weight || kind == Kind::Folded; }
 };
 

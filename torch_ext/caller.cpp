@@ -97,18 +97,25 @@ PyObject* call(PyObject* self, PyObject* positional, PyObject* keywords) {
   c10::SmallVector<c10::IValue, 8> arguments = to_arguments(method, positional, keywords);
   const c10::SmallVector<c10::IValue, 2> edited(arguments.begin(),
                                                 method.edited.empty() ? arguments.begin() : arguments.end());
+  const auto carry_edits_back = [&] {
+    for (const size_t index : method.edited) {
+      if (PyObject* object = order_arguments(method, positional, keywords)[index]) {
+        write_back(edited[index], object);
+      }
+    }
+  };
   c10::IValue result;
   try {
     const py::gil_scoped_release release;
     result = callee->engine->run(method, arguments);
   } catch (const torch::jit::JITException& error) {
+    carry_edits_back();
     return reraise(error);
+  } catch (...) {
+    carry_edits_back();
+    throw;
   }
-  for (const size_t index : method.edited) {
-    if (PyObject* object = order_arguments(method, positional, keywords)[index]) {
-      write_back(edited[index], object);
-    }
-  }
+  carry_edits_back();
   return result.isTensor() && !result.toTensor().unsafeGetTensorImpl()->is_wrapped_number()
              ? THPVariable_Wrap(std::move(result).toTensor())
              : torch::jit::toPyObject(std::move(result)).release().ptr();

@@ -114,7 +114,8 @@ class AttentionKernel final : public Kernel {
             .keys = keys,
             .stride = round_up(keys, tiles_.lanes),
             .scale = work_.scale,
-            .visible = work_.causal ? query + 1 : keys};
+            .visible = work_.causal ? query + 1 : keys,
+            .blind_gives_nan = work_.blind_gives_nan};
   }
 
   void score_by_dots(const float* q, const float* k, const Scores& scores) const {

@@ -12,6 +12,7 @@ struct Scores {
   const float* mask;  ///< May be null.
   int64_t mask_query_stride, mask_key_stride;
   int64_t visible;  ///< The keys that the first query sees. Each later one sees one more.
+  bool blind_gives_nan;
 };
 
 struct AttentionLoops {

@@ -22,9 +22,8 @@ TensorView additive_mask(Call& call, const at::Tensor& mask) {
 bool eager_fuses(const Call& call) {
   const at::Tensor& query = call.tensor(0);
   const c10::IValue& mask = call["attn_mask"];
-  return query.dim() == 4 && query.size(3) == call.tensor(2).size(3) && query.stride(3) == 1 &&
-         call.tensor(1).stride(3) == 1 && call.tensor(2).stride(3) == 1 &&
-         (mask.isNone() || mask.toTensor().dim() == 2 || mask.toTensor().dim() == 4);
+  return query.size(-1) == call.tensor(2).size(-1) && query.stride(-1) == 1 && call.tensor(1).stride(-1) == 1 &&
+         call.tensor(2).stride(-1) == 1 && (mask.isNone() || mask.toTensor().dim() == 2 || mask.toTensor().dim() == 4);
 }
 
 bool scaled_dot_product_attention(Call& call) {
@@ -46,6 +45,7 @@ bool scaled_dot_product_attention(Call& call) {
   if (!call["attn_mask"].isNone()) {
     const at::Tensor& given = call["attn_mask"].toTensor();
     require(!causal && given.dim() >= 2 && given.dim() <= rank);
+    require(rank == 4 || call.tensor(0).is_contiguous());  // Then both of eager's paths give one layout.
     mask = additive_mask(call, given).expand({q.shape[0], q.shape[1], q.shape[2], k.shape[2]});
   }
   const float scale = call["scale"].isNone() ? static_cast<float>(1 / std::sqrt(static_cast<double>(q.shape[3])))
@@ -53,8 +53,8 @@ bool scaled_dot_product_attention(Call& call) {
   const TensorView result = call.builder.trace.allocate(
       dense_spec(c10::kFloat, {q.shape[0], q.shape[1], q.shape[2], v.shape[3]}, {0, 2, 1, 3}));
   call.builder.emit({Attention{scale, causal}, {q, k, v, mask}, {result}});
-  return eager_fuses(call) ? call.give(result, preserved_spec(spec_of(call.tensor(0))))
-                           : call.give_contiguous(rank == 3 ? result.select(0, 0) : result);
+  const TensorView value = rank == 3 ? result.select(0, 0) : result;
+  return eager_fuses(call) ? call.give(value, preserved_spec(spec_of(call.tensor(0)))) : call.give_contiguous(value);
 }
 
 }  // namespace

@@ -125,15 +125,18 @@ bool join(Call& call, bool stacked) {
   std::vector<at::Tensor> tensors = call[0].toTensorVector();
   require(!tensors.empty());
   const c10::ScalarType dtype = tensors[0].scalar_type();
+  // Eager stacks along any axis but a new last one by a `cat` whose axis it then splits.
+  const bool splits = stacked && call[1].toInt() != -1 && call[1].toInt() != tensors[0].dim();
   std::optional<MemoryFormat> format;
   std::vector<TensorView> pieces;
   for (at::Tensor& tensor : tensors) {
     require(tensor.scalar_type() == dtype);
+    const at::Tensor joined = stacked && !splits ? tensor.unsqueeze(-1) : tensor;
+    format =
+        !format || format == joined.suggest_memory_format() ? joined.suggest_memory_format() : MemoryFormat::Contiguous;
     if (stacked) {
       tensor = tensor.unsqueeze(call[1].toInt());
     }
-    format =
-        !format || format == tensor.suggest_memory_format() ? tensor.suggest_memory_format() : MemoryFormat::Contiguous;
     if (tensor.dim() != 1 || tensor.numel() != 0) {  // `cat` skips these, whatever the other shapes.
       pieces.push_back(call.builder.read(tensor));
     }
@@ -146,7 +149,15 @@ bool join(Call& call, bool stacked) {
     require(piece.narrow(axis, 0, sizes[axis]).shape == sizes);
     sizes[axis] += piece.shape[axis];
   }
-  const TensorSpec eager = formatted({dtype, sizes}, format.value());
+  Dims joined = sizes;
+  if (splits) {
+    joined[axis + 1] *= joined[axis];
+    joined.erase(joined.begin() + axis);
+  }
+  TensorSpec eager = formatted({dtype, joined}, format.value());
+  if (splits) {
+    eager = TensorView{eager}.reshape(sizes).value();
+  }
   const bool images = eager.rank() >= 3 && std::ranges::all_of(pieces, [](const TensorView& piece) {
                         return piece.shape[1] > 1 && piece.is_unit(1) && !piece.is_contiguous();
                       });

@@ -203,8 +203,11 @@ bool finish(Call& call, const std::string& name, Geometry& geometry, const Tenso
   if (call.op.access[0].written) {
     return call.give_in_place(value);
   }
-  if (name == "masked_fill") {
+  if (name == "masked_fill" || name == "log_sigmoid" || name == "mvlgamma") {
     return call.give_contiguous(value);
+  }
+  if (name == "hardtanh" || name == "relu6" || name == "nan_to_num") {  // These start from `empty_like`.
+    return call.give(value, TensorSpec{value.dtype, geometry.shape, preserved_spec(geometry.eager[0]).strides});
   }
   if (name == "rsub") {
     std::ranges::reverse(geometry.eager);
@@ -218,6 +221,10 @@ bool fused(Call& call, const std::string& name, const Spelling& spelling) {
   }
   const bool logical = spelling.typing == Typing::Logical;
   Geometry geometry(call, logical ? c10::kBool : c10::kFloat, spelling.condition);
+  if (spelling.promotes && std::ranges::any_of(c10::ArrayRef(call.arguments).slice(0, spelling.condition == 0 ? 3 : 2),
+                                               &c10::IValue::isScalar)) {
+    geometry.eager.emplace_back();  // Eager makes the number a tensor, and then lays out the result as for a broadcast.
+  }
   Formula formula(call.builder, geometry.shape);
   const Value value = spelling.compute({call, formula});
   const c10::ScalarType dtype = logical || spelling.typing == Typing::Compare ? c10::kBool : c10::kFloat;
@@ -231,7 +238,7 @@ bool by_aten(Call& call, const std::string& name) {
   const TensorSpec spec = pointwise_spec(dtype, geometry.shape, geometry.real);
   // Some of these operators are made of others, or convert their operands, and lay out the result in their own ways.
   require(call.op.access[0].written || std::ranges::all_of(geometry.eager, &TensorSpec::is_contiguous) ||
-          (geometry.eager.size() == 1 && geometry.eager[0].is_dense() && name != "masked_fill" && call[0].isTensor()));
+          (geometry.eager.size() == 1 && geometry.eager[0].is_dense() && call[0].isTensor()));
   return finish(call, name, geometry, emit_aten(call.builder, overloads, call.arguments, spec));
 }
 

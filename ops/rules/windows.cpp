@@ -82,7 +82,8 @@ bool convolution(Call& call, int64_t dimensions) {
   // Eager makes a signal contiguous first.
   return give_images(
       call, result, dimensions,
-      (dimensions == 2 && is_channels_last(call.tensor(0), 2)) || is_channels_last(call.tensor(1), dimensions));
+      ((dimensions == 2 || call.tensor(0).is_contiguous()) && is_channels_last(call.tensor(0), dimensions)) ||
+          is_channels_last(call.tensor(1), dimensions));
 }
 
 TensorView emit_pool(Call& call, PoolKind kind, const TensorView& input, const Sliding& sliding) {

@@ -9,6 +9,13 @@ bool is_plain(const at::Tensor& tensor) {
   return (keys | kHarmless) == kHarmless && keys.has_all(c10::DispatchKeySet(c10::DispatchKey::CPU));
 }
 
+bool share_memory(const at::Tensor& a, const at::Tensor& b) {
+  const auto starts_inside = [](const c10::Storage& inner, const c10::Storage& outer) {
+    return reinterpret_cast<uintptr_t>(inner.data()) - reinterpret_cast<uintptr_t>(outer.data()) < outer.nbytes();
+  };
+  return starts_inside(a.storage(), b.storage()) || starts_inside(b.storage(), a.storage());
+}
+
 TensorSpec spec_of(const at::Tensor& tensor) {
   const c10::IntArrayRef strides = tensor.strides();
   return {tensor.scalar_type(), tensor.sizes(), Dims(strides.begin(), strides.end())};

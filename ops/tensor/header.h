@@ -11,6 +11,9 @@ namespace stillrun {
 /// Dense CPU memory read as it stands: not sparse, nested, quantised, conjugated, negated or a Python subclass's.
 bool is_plain(const at::Tensor& tensor);
 
+/// Whether their storages overlap, as two that were made of one NumPy array may.
+bool share_memory(const at::Tensor& a, const at::Tensor& b);
+
 TensorSpec spec_of(const at::Tensor& tensor);
 
 /// A tensor on `storage`, `offset` elements in.

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/ir/ir.h>
+#include <torch/csrc/jit/passes/autocast.h>
 #include <torch/csrc/jit/passes/inliner.h>
 #include <torch/csrc/jit/runtime/interpreter.h>
 #include <torch/csrc/jit/runtime/jit_exception.h>
@@ -87,11 +88,36 @@ void raise_exception(const Stack& stack) {
       : jit::JITException(message);
 }
 
+bool divides_integers(jit::Node* node) {
+  const c10::Symbol kind = node->kind();
+  return (kind == c10::aten::remainder || kind == c10::aten::floordiv || kind == c10::aten::fmod) &&
+         node->inputs().size() == 2 && node->output()->type()->isSubtypeOf(*c10::NumberType::get());
+}
+
+/// TorchScript leaves some of these divisions to the processor, which would kill the process.
+void check_divisor(const Stack& stack) {
+  if (!stack[0].isInt() || !stack[1].isInt()) {
+    return;
+  }
+  if (stack[1].toInt() == 0) {
+    throw jit::JITException("ZeroDivisionError: integer division or modulo by zero", "builtins.ZeroDivisionError",
+                            "integer division or modulo by zero");
+  }
+  TORCH_CHECK(stack[1].toInt() != -1 || stack[0].toInt() != std::numeric_limits<int64_t>::min(),
+              "stillrun: an integer division overflows 64 bits");
+}
+
 Run registered(jit::Node* node) {
   if (node->kind() == prim::RaiseException) {
     return raise_exception;
   }
   jit::Operation operation = node->getOperation();
+  if (divides_integers(node)) {
+    return [operation](Stack& stack) mutable {
+      check_divisor(stack);
+      operation(stack);
+    };
+  }
   if (!node->schema().is_vararg()) {
     return [operation](Stack& stack) mutable { operation(stack); };
   }
@@ -149,6 +175,13 @@ std::shared_ptr<const ops::Operator> own_operator(const char* name, size_t input
   return std::make_shared<const ops::Operator>(std::move(op));
 }
 
+bool enters_autocast(jit::Block* block) {
+  return std::any_of(block->nodes().begin(), block->nodes().end(), [](jit::Node* node) {
+    return (node->kind() == prim::Enter && node->input()->type()->str().ends_with(".autocast")) ||
+           std::ranges::any_of(node->blocks(), enters_autocast);
+  });
+}
+
 /// `with` calls two methods of its object.
 void expand_with(jit::Block* block) {
   for (auto it = block->nodes().begin(); it != block->nodes().end(); ++it) {
@@ -177,6 +210,9 @@ class Importer {
     const std::shared_ptr<jit::Graph> source = original.copy();
     sources_.push_back(source);
     jit::Inline(*source);
+    if (enters_autocast(source->block())) {
+      jit::Autocast(source);
+    }
     expand_with(source->block());
     jit::Inline(*source);
     for (size_t i = 0; i < inputs.size(); ++i) {

@@ -6,20 +6,39 @@
 
 namespace stillrun {
 
-std::shared_ptr<const Plan> make_plan(const Code& code, Position start, const c10::IValue* registers, int threads,
-                                      const Options& options, PackedWeights& weights) {
+namespace {
+
+/// A step has at most 7 entries in the value table.
+constexpr size_t kMostSteps = UINT16_MAX / 7;
+
+/// Null if the plan would be too large.
+std::shared_ptr<const Plan> try_plan(const Code& code, Position start, const c10::IValue* registers, int threads,
+                                     const Options& options, PackedWeights& weights, bool rolls_loops) {
   auto plan = std::make_shared<Plan>();
   plan->signature.threads = threads;
   plan->guarded = options.debug;
 
   Environment environment(code, registers, plan->signature);
-  plan->end = Tracer(code, environment, options.linear == Linear::Blas, threads).run(start);
+  const bool blas_only = options.linear == Linear::Blas;
+  plan->end = Tracer(code, environment, blas_only, threads, rolls_loops).run(start);
   const Boundary boundary = environment.close(plan->end, *plan);
   ops::Trace& trace = environment.builder().trace;
-  optimize(trace);
+  if (rolls_loops && trace.steps.size() > kMostSteps) {
+    return nullptr;
+  }
+  optimize(trace, blas_only);
   environment.record_sharing();
   assemble(trace, boundary, weights, *plan);
   return plan;
+}
+
+}  // namespace
+
+std::shared_ptr<const Plan> make_plan(const Code& code, Position start, const c10::IValue* registers, int threads,
+                                      const Options& options, PackedWeights& weights) {
+  // Each item that a rolled loop collected takes a step if it leaves the segment, which shows only at the end.
+  auto plan = try_plan(code, start, registers, threads, options, weights, /*rolls_loops=*/true);
+  return plan ? plan : try_plan(code, start, registers, threads, options, weights, /*rolls_loops=*/false);
 }
 
 }  // namespace stillrun

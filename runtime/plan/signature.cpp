@@ -51,7 +51,7 @@ bool Signature::matches(const c10::IValue* registers, int thread_count, const c1
     }
   }
   for (const Sharing& pair : sharing) {
-    if (found[pair.a]->toTensor().is_alias_of(found[pair.b]->toTensor()) != pair.same_storage) {
+    if (share_memory(found[pair.a]->toTensor(), found[pair.b]->toTensor()) != pair.same_storage) {
       return false;
     }
   }

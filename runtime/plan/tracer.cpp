@@ -100,8 +100,8 @@ std::optional<Position> Tracer::enter_loop(Position head) {
     return instruction.target;
   }
   const int64_t trips = most->toInt() - counter->toInt();
-  const bool worth_rolling = !rolled_ && trips >= kMinRolledTrips && counter->toInt() <= kMaxPeeledTrips &&
-                             most->toInt() < std::numeric_limits<int32_t>::max();
+  const bool worth_rolling = rolls_loops_ && !rolled_ && trips >= kMinRolledTrips &&
+                             counter->toInt() <= kMaxPeeledTrips && most->toInt() < std::numeric_limits<int32_t>::max();
   return worth_rolling && roll(head, trips) ? instruction.target : head + 1;
 }
 
@@ -136,6 +136,11 @@ bool Tracer::call(const Instruction& instruction) {
   if (!op.rule && (!op.pure || std::ranges::any_of(instruction.inputs, is_unread_tensor))) {
     return false;
   }
+  // Reading a list from outside only to decline an edit would cost a plan for each of its lengths.
+  if (op.reads_no_data && !op.access.empty() && op.access[0].written &&
+      std::holds_alternative<Source>(environment_.slot(instruction.inputs[0]))) {
+    return false;
+  }
   ops::Stack stack;
   stack.reserve(instruction.inputs.size() + 1);
   for (const ValueId id : instruction.inputs) {
@@ -167,11 +172,9 @@ bool Tracer::apply(const Instruction& instruction, ops::Stack& stack) {
     if (!op.access.empty() && op.access[0].written && !environment_.owns(stack[0])) {
       return false;
     }
-    if (op.name == c10::prim::DictConstruct && !stack.empty() && stack[0].isTensor()) {
-      return false;  // Such keys are told apart by identity.
-    }
     op.run(stack);
-    return true;
+    // Tensors as keys are told apart by identity, which stand-ins do not have.
+    return stack.empty() || !stack[0].isGenericDict() || !holds_tensors(stack[0].toGenericDict().keyType());
   }
   if (op.pure && std::ranges::all_of(stack, [&](const c10::IValue& value) { return is_constant(value); }) &&
       fold(op, stack)) {

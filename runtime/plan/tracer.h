@@ -8,12 +8,13 @@ namespace stillrun {
 /// behind, and rules emit steps for the rest. It stops at the first instruction that needs real data.
 class Tracer {
  public:
-  Tracer(const Code& code, Environment& environment, bool blas_only, int threads)
+  Tracer(const Code& code, Environment& environment, bool blas_only, int threads, bool rolls_loops)
       : code_(code),
         environment_(environment),
         builder_(environment.builder()),
         blas_only_(blas_only),
-        threads_(threads) {}
+        threads_(threads),
+        rolls_loops_(rolls_loops) {}
 
   /// Gives the position at which the segment ends.
   Position run(Position position);
@@ -51,6 +52,7 @@ class Tracer {
   ops::Builder& builder_;
   bool blas_only_;
   int threads_;
+  bool rolls_loops_;
   size_t unrolled_ = 0;  // Instructions traced again because a loop was unrolled.
   size_t folded_bytes_ = 0;
   std::optional<Rolled> rolled_;

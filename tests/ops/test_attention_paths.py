@@ -58,3 +58,20 @@ def test_spelled_out_attention_is_two_products_and_one_pass_at_most():
     report = check(model, calls, debug=True).explain(*calls[0])
     assert len(report.steps) <= 3
     assert set(kernels(report)) <= {"attention", "gemm", "blas", "elementwise"}
+
+
+def with_added_mask(q, k, v, mask):
+    return (q @ k.transpose(-2, -1) / math.sqrt(q.size(-1)) + mask).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("batch", [(), (1,), (2,)])
+def test_spelled_out_attention_with_an_added_mask_is_one_kernel(batch):
+    calls = [randn(*[(*batch, 3, n, 14)] * 3, (*batch, 1, rows, n)) for n, rows in ((11, 11), (5, 1), (11, 11))]
+    calls[0][3][..., 4, :] = -math.inf  # softmax gives NaN here, where scaled_dot_product_attention gives zeros
+    assert kernels(check(with_added_mask, calls, debug=True).explain(*calls[0])) == ["attention"]
+    assert "attention" not in kernels(check(with_added_mask, calls, linear="blas").explain(*calls[0]))
+
+
+def test_spelled_out_attention_takes_memory_linear_in_the_length():
+    short, long = (plan_of(with_added_mask, [*[(1, 2, n, 16)] * 3, (n,)]).arena_bytes for n in (100, 1000))
+    assert long <= 10 * short

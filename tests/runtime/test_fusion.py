@@ -161,3 +161,21 @@ def test_an_operator_without_a_rule_is_named_as_a_fallback():
     report = plan_of(model, [(4, 4)], [(3, 3)])
     assert report.fallback_ops == ["aten::linalg_matrix_exp"]
     assert "fallback" in kernels(report)
+
+
+def test_equal_pointwise_work_is_done_once():
+    def model(x, w):
+        return (x.exp() @ w) * (x.exp() @ w.t())
+
+    report = plan_of(model, [(3, 7), (7, 7)], [(5, 4), (4, 4)], debug=True)
+    assert sum("aten::exp" in step.ops for step in report.steps) == 1
+
+
+def test_equal_work_on_either_side_of_a_write_is_done_twice():
+    def model(x, w):
+        before = x.exp() @ w
+        x.add_(1)
+        return before * (x.exp() @ w)
+
+    report = plan_of(model, [(3, 7), (7, 7)], [(5, 4), (4, 4)], debug=True)
+    assert sum("aten::exp" in step.ops for step in report.steps) == 2

@@ -46,8 +46,9 @@ void softmax(const Scores& scores) {
 
   for (int64_t query = 0; query < scores.queries; ++query) {
     float* row = scores.data + query * stride;
-    // The greatest score adds 1 to the total. So this changes only the total of a row of -inf, which stays zeros.
-    const Vec total = at_least(fold_row<Sum>(row, stride), splat(1));
+    // The greatest score adds 1 to the total. So this changes only the total of a row of -inf:
+    // with 1 it stays zeros, and with 0 it becomes NaN.
+    const Vec total = at_least(fold_row<Sum>(row, stride), splat(scores.blind_gives_nan ? 0 : 1));
     map_row(row, row, stride, [share = 1 / total](Vec x) { return x * share; });
   }
 }

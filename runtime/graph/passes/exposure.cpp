@@ -17,9 +17,15 @@ class Analysis {
     for (const ValueId parameter : graph.body.parameters) {
       result_.exposed[parameter] = true;  // The caller sees what is put in a list that it passed.
     }
+    // What is put in an attribute's container may be written under any other name that the attribute has.
+    spread(edited_, nests_);
+    std::ranges::for_each(attributes_, [&](ValueId id) {
+      if (edited_[id]) {
+        write(id);
+      }
+    });
     spread(result_.written, reaches_);
     spread(result_.exposed, reaches_);
-    spread(edited_, nests_);
     for (ValueId id = 0; id < edited_.size(); ++id) {
       if (edited_[id]) {
         write(id);
@@ -88,6 +94,7 @@ class Analysis {
         visit_call(node);
         break;
       case Node::Kind::GetAttr:
+        attributes_.push_back(node.outputs[0]);
         if (!graph_.values[node.inputs[0]].constant) {
           link(node.outputs[0], node.inputs[0]);
         }
@@ -116,6 +123,7 @@ class Analysis {
   std::vector<Values> reaches_;
   std::vector<Values> nests_;  // The part of `reaches_` between containers.
   std::vector<bool> edited_;   // Containers whose items are added or removed, which writes to none of the items.
+  Values attributes_;
   Exposure result_;
 };
 

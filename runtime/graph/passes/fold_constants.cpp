@@ -21,7 +21,8 @@ class Folder {
   void append(Block& block, std::vector<Node>& kept) {
     for (Node& node : block.nodes) {
       substitution_.apply(node.inputs);
-      if (node.kind == Node::Kind::If && constant(node.inputs[0])) {
+      // A condition is None where it is read only after a raise.
+      if (node.kind == Node::Kind::If && constant(node.inputs[0]).value_or(c10::IValue()).isBool()) {
         Block& taken = node.blocks[constant(node.inputs[0]).value().toBool() ? 0 : 1];
         append(taken, kept);
         for (size_t i = 0; i < node.outputs.size(); ++i) {

@@ -36,13 +36,11 @@ class Accumulator {
  private:
   /// The product whose whole result is `view`, if step `reader` alone reads it and the product can move there.
   Step* product_of(const TensorView& view, int reader) {
-    const Uses::Use& use = uses_[view];
-    const ops::Buffer& buffer = trace_.buffer(view);
-    if (use.reads != 1 || use.writes != 1 || buffer.kind != ops::Buffer::Kind::Temporary || buffer.overwritten ||
-        uses_.region[use.writer] != uses_.region[reader] || !trace_.covers(view) || view.dtype != c10::kFloat) {
+    const int writer = uses_.private_writer(trace_, view, reader);
+    if (writer < 0 || view.dtype != c10::kFloat) {
       return nullptr;
     }
-    Step& step = trace_.steps[use.writer];
+    Step& step = trace_.steps[writer];
     return step.epilogue() && !step.epilogue()->activation.op ? &step : nullptr;
   }
 

@@ -4,7 +4,6 @@
 namespace stillrun {
 namespace {
 
-using ops::Buffer;
 using ops::Step;
 
 class Elider {
@@ -43,9 +42,7 @@ class Elider {
   bool may_elide(int index) {
     const TensorView& from = trace_.steps[index].inputs[0];
     const TensorView& to = trace_.steps[index].outputs[0];
-    const Buffer& source = trace_.buffer(from);
-    if (source.kind != Buffer::Kind::Temporary || source.overwritten || !trace_.covers(from) ||
-        from.buffer == to.buffer) {
+    if (!trace_.buffer(from).is_private() || !trace_.covers(from) || from.buffer == to.buffer) {
       return false;
     }
     const auto& uses = views_[from.buffer];

@@ -144,8 +144,7 @@ class Fuser {
       program.instructions.push_back(instruction);
     }
     for (size_t i = step.outputs.size(); i-- > 0;) {
-      const ops::Buffer& buffer = trace_.buffer(step.outputs[i]);
-      if (uses_[step.outputs[i]].reads == 0 && buffer.kind == ops::Buffer::Kind::Temporary && !buffer.overwritten) {
+      if (uses_[step.outputs[i]].reads == 0 && trace_.buffer(step.outputs[i]).is_private()) {
         step.outputs.erase(step.outputs.begin() + i);
         program.results.erase(program.results.begin() + i);
       }

@@ -2,10 +2,14 @@
 
 namespace stillrun {
 
-void optimize(ops::Trace& trace) {
+void optimize(ops::Trace& trace, bool blas_only) {
   remove_dead_steps(trace);
+  remove_duplicates(trace);
   hoist_from_loops(trace);
   accumulate_products(trace);
+  if (!blas_only) {
+    fuse_attention(trace);
+  }
   fuse_pointwise(trace);
   elide_copies(trace);
   share_in_place(trace);
@@ -27,6 +31,13 @@ Uses::Uses(const ops::Trace& trace) : buffers(trace.buffers.size()) {
     region.push_back(step.is_barrier() ? current + 1 : current);
     current += step.is_barrier() ? 2 : 0;
   }
+}
+
+int Uses::private_writer(const ops::Trace& trace, const TensorView& view, int reader) const {
+  const Use& use = buffers[view.buffer];
+  const bool is_private = use.reads == 1 && use.writes == 1 && trace.buffer(view).is_private() &&
+                          region[use.writer] == region[reader] && trace.covers(view);
+  return is_private ? use.writer : -1;
 }
 
 void erase_steps(ops::Trace& trace, const std::vector<bool>& erased) {

@@ -7,11 +7,14 @@
 
 namespace stillrun {
 
-/// Runs the passes below, in this order.
-void optimize(ops::Trace& trace);
+/// Runs the passes below, in this order. With `blas_only`, no product becomes part of another kernel.
+void optimize(ops::Trace& trace, bool blas_only);
 
 /// Removes the steps that cannot raise and whose results nothing reads.
 void remove_dead_steps(ops::Trace& trace);
+
+/// Computes once what several pointwise steps compute alike, such as the mask of each layer.
+void remove_duplicates(ops::Trace& trace);
 
 /// Moves work that is the same on each trip out of a loop, and does a product on each item of a sequence in one go.
 void hoist_from_loops(ops::Trace& trace);
@@ -19,6 +22,9 @@ void hoist_from_loops(ops::Trace& trace);
 /// The evaluator. Folds the scaling and summing of products, and then an activation, into the products' epilogues,
 /// so that a sum of products accumulates in one destination.
 void accumulate_products(ops::Trace& trace);
+
+/// Turns product, softmax, product into attention, whose memory is linear in the length.
+void fuse_attention(ops::Trace& trace);
 
 /// Joins pointwise steps that feed each other into one program.
 void fuse_pointwise(ops::Trace& trace);
@@ -42,6 +48,9 @@ struct Uses {
   explicit Uses(const ops::Trace& trace);
 
   Use& operator[](const TensorView& view) { return buffers[view.buffer]; }
+
+  /// The step that makes all of `view`, if step `reader` alone reads it and that step could move there. Else -1.
+  int private_writer(const ops::Trace& trace, const TensorView& view, int reader) const;
 
   std::vector<Use> buffers;
   std::vector<int> region;  ///< Of each step. Steps may move within a region, and a barrier is one by itself.
