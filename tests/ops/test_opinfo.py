@@ -27,6 +27,9 @@ SKIPPED = dict.fromkeys(
     "its result is uninitialised",
 )
 
+# ATen's zeta function sums a term for each unit that its argument lies below zero, which takes minutes on these.
+SLOW_ON_EXTREMES = {"polygamma", "special.polygamma", "special.zeta"}
+
 
 def variants():
     ours = set(stillrun._C.operators())
@@ -73,7 +76,8 @@ def test_samples_match_eager(op, in_place, record_property):
         if dtype in op.supported_dtypes("cpu"):
             # Reference inputs add strided, large and extreme values. The methods that wrap these functions walk the
             # Python stack for each sample, which takes longer than the test.
-            make = (EVERYTHING and dtype == torch.float32 and op.reference_inputs_func) or op.sample_inputs_func
+            extremes = EVERYTHING and dtype == torch.float32 and op.name not in SLOW_ON_EXTREMES
+            make = (extremes and op.reference_inputs_func) or op.sample_inputs_func
             samples += spread(list(make(op, "cpu", dtype, False)), QUICK_SAMPLES.get(dtype))
     compare(op, in_place, samples, record_property)
 

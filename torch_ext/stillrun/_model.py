@@ -36,7 +36,10 @@ class Model(_C.Caller):
 
 
 def compile(
-    model: torch.jit.ScriptModule | torch.jit.ScriptFunction, *, linear: Linear = "auto", debug: bool = False
+    model: "torch.jit.ScriptModule | torch.jit.ScriptFunction[Any, Any]",
+    *,
+    linear: Linear = "auto",
+    debug: bool = False,
 ) -> Model:
     """Compile a scripted or traced module or function. Later edits to it do not reach the result.
 
