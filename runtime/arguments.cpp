@@ -45,7 +45,7 @@ void bind_arguments(const c10::FunctionSchema& schema, std::vector<c10::IValue>&
     }
     std::vector<c10::IValue> bound;
     for (const std::optional<size_t> place : match_arguments(schema, positional, names)) {
-      bound.push_back(place ? std::move(arguments[*place]) : wanted[bound.size()].default_value().value());
+      bound.push_back(place ? arguments[*place] : wanted[bound.size()].default_value().value());
     }
     arguments = std::move(bound);
   }

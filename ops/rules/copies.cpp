@@ -103,7 +103,7 @@ void copy_pieces(Builder& builder, c10::ArrayRef<TensorView> pieces, int64_t axi
   const size_t first_step = builder.trace.steps.size();
   int64_t start = 0;
   for (size_t i = 0; i < pieces.size();) {
-    TensorView run = pieces[i];
+    const TensorView& run = pieces[i];
     const int64_t gap = i + 1 < pieces.size() ? pieces[i + 1].offset - run.offset : 0;
     int64_t count = 1;
     for (TensorView next = run; gap > 0 && i + count < pieces.size(); ++count) {
