@@ -25,7 +25,8 @@ STILLRUN_INLINE Vec mish(Vec x) {
 /// `(1 + tanh(u)) / 2 = sigmoid(2 * u)`, with `u = sqrt(2 / pi) * (x + 0.044715 * x^3)`.
 STILLRUN_INLINE Vec gelu_tanh(Vec x) {
   constexpr float kFactor = -1.595769122F;
-  return x / one_plus_exp(x * polynomial(x * x, kFactor, kFactor * 0.044715F));
+  const Vec divisor = one_plus_exp(x * polynomial(x * x, kFactor, kFactor * 0.044715F));
+  return divisor > 0x1p26F ? x * 0 : x / divisor;  // Beyond that, eager's tanh rounds to -1, and its result is 0.
 }
 
 /// Starts from the nearer end, so that a weight of 0 or 1 gives that end exactly.

@@ -163,6 +163,13 @@ def test_an_edit_of_a_list_argument_survives_an_error():
     assert [x.item() for x in xs] == [1, 2]
 
 
+def test_gelu_reaches_zero_where_eagers_does():
+    def model(x):
+        return F.gelu(x, approximate="tanh") == 0
+
+    check(model, [(torch.tensor([-9.0, -6.0, -4.0, 1.0]),)])
+
+
 def stacked(x):
     return torch.stack([x.tanh(), x], 0), torch.stack([x.tanh(), x], 2), torch.stack([x.tanh(), x], -1)
 
