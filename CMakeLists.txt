@@ -58,6 +58,11 @@ target_precompile_headers(stillrun PRIVATE
   <ATen/core/Tensor.h> <ATen/core/function_schema.h> <ATen/core/interned_strings.h> <ATen/core/ivalue.h>
   <ATen/core/jit_type.h> <algorithm> <map> <mutex> <variant>)
 
+# UBSan's check of virtual calls would need the type information of c10::DynamicType, which LibTorch does not export.
+if(STILLRUN_SANITIZE MATCHES "undefined")
+  set_source_files_properties(runtime/graph/importer.cpp runtime/graph/modules.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=vptr)
+endif()
+
 if(STILLRUN_PYTHON)
   Python_add_library(stillrun_python MODULE WITH_SOABI torch_ext/module.cpp torch_ext/caller.cpp)
   target_link_libraries(stillrun_python PRIVATE stillrun torch_python)
