@@ -86,9 +86,8 @@ bool Tracer::apply_in_loop(const Instruction& instruction, ops::Stack& stack) {
   for (const ValueId id : instruction.outputs) {
     rolled_->slopes.erase(id);
   }
-  if (op.reads_no_data && !op.access.empty() && op.access[0].written &&
-      std::ranges::find(rolled_->local_lists, stack[0].internalToPointer(), &c10::IValue::internalToPointer) ==
-          rolled_->local_lists.end()) {
+  if (edits_container(op) && std::ranges::find(rolled_->local_lists, stack[0].internalToPointer(),
+                                               &c10::IValue::internalToPointer) == rolled_->local_lists.end()) {
     require(op.name == c10::aten::append && environment_.owns(stack[0]) && stack[1].isTensor());
     rolled_->appends.emplace_back(stack[0], stack[1].toTensor());
     stack.pop_back();

@@ -137,8 +137,7 @@ bool Tracer::call(const Instruction& instruction) {
     return false;
   }
   // Reading a list from outside only to decline an edit would cost a plan for each of its lengths.
-  if (op.reads_no_data && !op.access.empty() && op.access[0].written &&
-      std::holds_alternative<Source>(environment_.slot(instruction.inputs[0]))) {
+  if (edits_container(op) && std::holds_alternative<Source>(environment_.slot(instruction.inputs[0]))) {
     return false;
   }
   ops::Stack stack;
@@ -169,7 +168,7 @@ bool Tracer::call(const Instruction& instruction) {
 bool Tracer::apply(const Instruction& instruction, ops::Stack& stack) {
   const ops::Operator& op = *instruction.op;
   if (op.reads_no_data) {
-    if (!op.access.empty() && op.access[0].written && !environment_.owns(stack[0])) {
+    if (edits_container(op) && !environment_.owns(stack[0])) {
       return false;
     }
     op.run(stack);

@@ -28,6 +28,11 @@ class Tracer {
     std::vector<c10::IValue> read_lists, local_lists;
   };
 
+  /// Whether the operator changes the list or dict that is its first input.
+  static bool edits_container(const ops::Operator& op) {
+    return op.reads_no_data && !op.access.empty() && op.access[0].written;
+  }
+
   /// Each gives the next position, or nothing where the segment must end.
   std::optional<Position> advance(Position position);
   std::optional<Position> enter_loop(Position head);
