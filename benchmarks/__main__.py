@@ -80,10 +80,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.explain:
         print_plan(options.explain)
 
+    description = machine.describe()  # first, so that a missing compiler costs no finished run
     groups = run(options)
-    print(report.as_text(machine.describe(), groups))
+    print(report.as_text(description, groups))
     options.json.parent.mkdir(parents=True, exist_ok=True)
-    options.json.write_text(report.as_json(machine.describe(), groups))
+    options.json.write_text(report.as_json(description, groups))
     print(f"\nSaved in {options.json}")
     return 1 if any(name in OURS for rows in groups.values() for row in rows for name in row.failures) else 0
 

@@ -7,6 +7,10 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.peak import peak_gflops
+
+PEAK = "peak GFLOP/s"
+
 
 def cpu_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
@@ -20,6 +24,7 @@ def describe() -> dict[str, object]:
         "cpu": cpu_name(),
         "instruction set": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
+        PEAK: peak_gflops(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
     } | {name: installed[name] for name in ("stillrun", "onnxruntime") if name in installed}

@@ -4,26 +4,46 @@ import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import perf_counter
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from benchmarks.check import Failure, check_output
+from benchmarks.peak import count_flops
+from benchmarks.pretrained import PRETRAINED
 from benchmarks.runners import OURS, Call, Runner
 from benchmarks.timing import Timing, time_interleaved
-from benchmarks.workloads import build
+from benchmarks.workloads import LARGE, ORDINARY_OF, TENFOLD, build
 
 # A runner's first calls differ from its steady ones: TorchScript profiles and then optimises, others plan memory.
 CHECKED_CALLS = 4
+
+# The other workloads are bound by per-op overhead, so their share of the peak says nothing.
+COUNTED = LARGE | TENFOLD | PRETRAINED
+
+# The name under which stillrun at the ordinary batch joins the rounds of a tenfold workload.
+ORDINARY = "stillrun at the ordinary batch"
 
 CHANGING_SHAPES = [(batch, length) for batch in range(1, 4) for length in range(2, 42)]
 WARM_UP_SHAPE = (4, 42)
 
 
 @dataclass(frozen=True)
+class Growth:
+    """What stillrun's cost at a tenfold batch is compared with."""
+
+    ordinary_time: Timing
+    ordinary_arena_bytes: int
+    tenfold_arena_bytes: int
+
+
+@dataclass(frozen=True)
 class Row:
     workload: str
     results: dict[str, Timing | Failure]
+    flops: int | None = None
+    growth: Growth | None = None
 
     @property
     def times(self) -> dict[str, float]:
@@ -42,6 +62,38 @@ class Row:
         times = self.times
         return times[peer] / times["stillrun"] if peer in times and "stillrun" in times else None
 
+    def share_of(self, peak_gflops: float) -> float | None:
+        time_us = self.times.get("stillrun")
+        return self.flops / time_us / 1e3 / peak_gflops if self.flops and time_us else None
+
+    @property
+    def time_growth(self) -> float | None:
+        return self.times["stillrun"] / self.growth.ordinary_time.median_us if self.growth else None
+
+    @property
+    def arena_growth(self) -> float | None:
+        if self.growth is None or self.growth.ordinary_arena_bytes == 0:
+            return None
+        return self.growth.tenfold_arena_bytes / self.growth.ordinary_arena_bytes
+
+
+def checked_call(runner: Runner, workload: str, expected: Tensor) -> Call:
+    call = runner(*build(workload))  # a copy of its own, which no other runner can have changed
+    with torch.inference_mode():
+        for _ in range(CHECKED_CALLS):
+            check_output(call.function(*call.args), expected)
+    return call
+
+
+def ordinary_call(runner: Runner, tenfold: str) -> Call:
+    model, args = build(ORDINARY_OF[tenfold])
+    return checked_call(runner, ORDINARY_OF[tenfold], model(*args))
+
+
+def arena_bytes(call: Call) -> int:
+    fast: Any = call.function
+    return int(fast.explain(*call.args).arena_bytes)
+
 
 def measure(
     workload: str, runners: Mapping[str, Runner], seconds: float, rounds: int, announce: Callable[[str], object]
@@ -54,18 +106,21 @@ def measure(
     for name, runner in runners.items():
         announce(f"{workload}: preparing {name}")
         try:
-            call = runner(*build(workload))  # a copy of its own, which no other runner can have changed
-            with torch.inference_mode():
-                for _ in range(CHECKED_CALLS):
-                    check_output(call.function(*call.args), expected)
+            call = checked_call(runner, workload, expected)
+            if name == "stillrun" and workload in TENFOLD:
+                calls[ORDINARY] = ordinary_call(runner, workload)
             calls[name] = call
         except Exception as error:
             failures[name] = Failure.of(error)
 
     announce(f"{workload}: timing")
     with torch.inference_mode():
-        results = time_interleaved(calls, seconds, rounds) | failures
-    return Row(workload, {name: results[name] for name in runners})
+        timings = time_interleaved(calls, seconds, rounds)
+    growth = None
+    if ORDINARY in calls:
+        growth = Growth(timings[ORDINARY], arena_bytes(calls[ORDINARY]), arena_bytes(calls["stillrun"]))
+    flops = count_flops(model, args) if workload in COUNTED else None
+    return Row(workload, {name: failures.get(name) or timings[name] for name in runners}, flops, growth)
 
 
 def measure_changing_shapes(runners: Mapping[str, Runner], rounds: int) -> Row:

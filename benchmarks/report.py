@@ -4,12 +4,15 @@ import json
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from typing import Any
 
 from tabulate import tabulate
 
 from benchmarks.check import Failure
+from benchmarks.machine import PEAK
 from benchmarks.measure import CHANGING_SHAPES, Row
 from benchmarks.timing import Timing
+from benchmarks.workloads import TENFOLD
 
 Groups = Mapping[str, Sequence[Row]]
 
@@ -24,6 +27,10 @@ def speedups(row: Row) -> dict[str, float | None]:
         "vs static-runtime": row.speedup_over("static-runtime"),
         "vs best peer": row.speedup_over(row.best_peer),
     }
+
+
+def costs(row: Row, peak_gflops: float) -> dict[str, float | None]:
+    return {"of peak": row.share_of(peak_gflops), "time growth": row.time_growth, "arena growth": row.arena_growth}
 
 
 def geometric_means(rows: Sequence[Row]) -> dict[str, dict[str, float]]:
@@ -47,13 +54,31 @@ def time_cell(result: Timing | Failure) -> str:
     return f"{result.median_us:,.{decimals}f} ±{result.spread:.0%}"
 
 
-def table(rows: Sequence[Row]) -> str:
+def stillrun_cells(row: Row, peak_gflops: float) -> dict[str, str]:
+    """Its time, and beside that the costs that the row's workload has."""
+    if "stillrun" not in row.results:
+        return {}
+    cells = {"stillrun": time_cell(row.results["stillrun"])}
+    if row.flops is not None:
+        cells["of peak"] = f"{share:.0%}" if (share := row.share_of(peak_gflops)) else ""
+    if row.workload in TENFOLD:
+        cells["time growth"] = ratio_cell(row.time_growth)
+        cells["arena growth"] = ratio_cell(row.arena_growth)
+    return cells
+
+
+def ratio_cell(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}x"
+
+
+def table(rows: Sequence[Row], peak_gflops: float) -> str:
     means = geometric_means(rows)
     lines = [
         {"workload": row.workload}
+        | stillrun_cells(row, peak_gflops)
         | {name: time_cell(result) for name, result in row.results.items()}
         | {"best peer": row.best_peer or ""}
-        | {column: f"{ratio:.2f}x" if (ratio := speedups(row)[column]) else "" for column in means}
+        | {column: ratio_cell(speedups(row)[column]) for column in means}
         for row in rows
     ]
     if means and len(rows) > 1:
@@ -64,11 +89,14 @@ def table(rows: Sequence[Row]) -> str:
     return tabulate(lines, headers="keys", tablefmt="pipe", colalign=["left"] + ["right"] * (len(lines[0]) - 1))
 
 
-def as_text(machine: Mapping[str, object], groups: Groups) -> str:
+def as_text(machine: Mapping[str, Any], groups: Groups) -> str:
     parts = [", ".join(f"{key}: {value}" for key, value in machine.items())]
     for group, rows in groups.items():
         title = SHAPES_TITLE if group == SHAPES else STEADY_TITLE
-        parts += [f"{group}: {title} (median of the rounds ± half their interquartile range)", table(rows)]
+        parts += [
+            f"{group}: {title} (median of the rounds ± half their interquartile range)",
+            table(rows, machine[PEAK]),
+        ]
         notes = [
             f"- {row.workload}, {name}: {failure.status}: {failure.reason}"
             for row in rows
@@ -79,10 +107,12 @@ def as_text(machine: Mapping[str, object], groups: Groups) -> str:
     return "\n\n".join(parts)
 
 
-def as_json(machine: Mapping[str, object], groups: Groups) -> str:
+def as_json(machine: Mapping[str, Any], groups: Groups) -> str:
     document = {
         group: {
-            "rows": [asdict(row) | {"best peer": row.best_peer} | speedups(row) for row in rows],
+            "rows": [
+                asdict(row) | {"best peer": row.best_peer} | speedups(row) | costs(row, machine[PEAK]) for row in rows
+            ],
             "geometric means": geometric_means(rows),
         }
         for group, rows in groups.items()

@@ -91,7 +91,7 @@ def test_means_are_geometric_and_say_when_a_row_is_left_out():
     rows = [row(1, Timing(2, 0)), row(1, Timing(8, 0)), row(4, Failure("failed", "no such operator"))]
     assert [row.best_peer for row in rows] == ["static-runtime", "static-runtime", "eager"]
     assert report.geometric_means(rows)["vs best peer"] == {"mean": pytest.approx(4), "rows": 3}
-    assert "4.00x (2 rows)" in report.table(rows)
+    assert "4.00x (2 rows)" in report.table(rows, peak_gflops=100)
 
 
 def test_times_are_microseconds_a_call():
