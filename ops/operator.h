@@ -31,6 +31,7 @@ struct Operator {
   Rule rule;
   bool reads_no_data = false;  ///< `run` looks at no element of a tensor, so it works on hollow ones too.
   bool takes_numbers = false;  ///< The rule takes a second argument that is a number known only at run time.
+  bool packs = false;          ///< The rule looks at no element of an argument with two axes or more, and may pack it.
 };
 
 /// Finds the rule of an operator whose name and schema are set, and corrects `access` where the schema is silent.

@@ -15,8 +15,8 @@ const Registry& registry() {
     Registry result;
     // Pointwise rules come first, since they claim all that ATen tags as such, and a later rule replaces an earlier.
     for (const auto add : {add_pointwise_rules, add_attention_rules, add_container_rules, add_copy_rules,
-                           add_embedding_rules, add_normalization_rules, add_product_rules, add_recurrent_rules,
-                           add_reduction_rules, add_view_rules, add_window_rules}) {
+                           add_embedding_rules, add_indexing_rules, add_normalization_rules, add_product_rules,
+                           add_recurrent_rules, add_reduction_rules, add_view_rules, add_window_rules}) {
       add(result);
     }
     return result;
@@ -59,6 +59,12 @@ void Registry::add(std::initializer_list<std::string_view> names, const Rule& ru
   }
 }
 
+void Registry::add_packing(std::initializer_list<std::string_view> names, const Rule& rule) {
+  for (const std::string_view name : names) {
+    entries_[symbol(name)] = {.rule = rule, .packs = true};
+  }
+}
+
 void Registry::allow_numbers(std::initializer_list<std::string_view> names) {
   for (const std::string_view name : names) {
     entries_.at(symbol(name)).takes_numbers = true;
@@ -83,6 +89,7 @@ void attach_rule(Operator& op) {
     op.rule = entry->second.rule;
     op.reads_no_data = entry->second.reads_no_data;
     op.takes_numbers = entry->second.takes_numbers;
+    op.packs = entry->second.packs;
   }
 }
 

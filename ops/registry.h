@@ -13,12 +13,16 @@ class Registry {
     Rule rule;
     bool reads_no_data = false;
     bool takes_numbers = false;
+    bool packs = false;
   };
 
   void add(std::initializer_list<std::string_view> names, const Rule& rule);
 
   /// Lets rules that are already added take a run-time number as their second argument.
   void allow_numbers(std::initializer_list<std::string_view> names);
+
+  /// For rules whose steps may take a constant matrix or filter in packed form.
+  void add_packing(std::initializer_list<std::string_view> names, const Rule& rule);
 
   /// For operators that touch no element, so that their own implementation is their rule.
   void add_dataless(std::initializer_list<std::string_view> names);
@@ -34,6 +38,7 @@ void add_attention_rules(Registry& registry);
 void add_container_rules(Registry& registry);
 void add_copy_rules(Registry& registry);
 void add_embedding_rules(Registry& registry);
+void add_indexing_rules(Registry& registry);
 void add_normalization_rules(Registry& registry);
 void add_pointwise_rules(Registry& registry);
 void add_product_rules(Registry& registry);

@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "runtime/plan/index_table.h"
+#include "runtime/graph/nesting.h"
 
 namespace stillrun {
 
@@ -72,8 +72,8 @@ void check_contents(const c10::Argument& argument, const c10::IValue& value, int
     return;
   }
   for_each_child(value, [&](const c10::IValue& child) {
-    TORCH_CHECK_VALUE(depth < IndexTable::kMaxDepth, "stillrun: argument '", argument.name(),
-                      "' nests containers more than ", IndexTable::kMaxDepth, " deep");
+    TORCH_CHECK_VALUE(depth < kMaxNesting, "stillrun: argument '", argument.name(), "' nests containers more than ",
+                      kMaxNesting, " deep");
     check_contents(argument, child, depth + 1);
   });
 }

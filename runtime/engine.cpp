@@ -34,15 +34,16 @@ std::vector<size_t> edited_arguments(const Graph& graph) {
 }  // namespace
 
 Engine::Engine(ObjectPtr module, const Options& options, Quiet /*quiet*/)
-    : module_(std::move(module)), options_(options) {
+    : module_(std::move(module)), options_(options), weights_(std::make_shared<Weights>()) {
   const InferenceModes modes;
   std::vector<Graph> graphs = import_methods(module_);
   writes_state_ = optimize(graphs).writes_state;
-  const auto weights = std::make_shared<PackedWeights>();
   for (const Graph& graph : graphs) {
     trains_ = trains_ || behaves_as_in_training(graph);
+    Code code = flatten(graph);
+    weights_->add(code);
     methods_.push_back(
-        {graph.schema, std::make_shared<Executor>(flatten(graph), options, weights), edited_arguments(graph)});
+        {graph.schema, std::make_shared<Executor>(std::move(code), options, weights_), edited_arguments(graph)});
   }
 }
 
@@ -90,7 +91,9 @@ Report Engine::explain(const Method& method, std::span<const c10::IValue> argume
   DeepCopy copy;
   if (writes_state_) {
     const std::scoped_lock lock(state_mutex_);
-    executor = Engine(copy(module_).toObject(), options_, Quiet()).method(method.schema.name()).executor;
+    ObjectPtr module;
+    weights_->with_sources([&] { module = copy(module_).toObject(); });
+    executor = Engine(module, options_, Quiet()).method(method.schema.name()).executor;
   }
   std::vector<c10::IValue> copies;
   for (const c10::IValue& argument : arguments) {

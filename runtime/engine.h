@@ -10,6 +10,7 @@
 namespace stillrun {
 
 class Executor;
+class Weights;
 
 struct Method {
   c10::FunctionSchema schema;  ///< Without `self`.
@@ -41,6 +42,7 @@ class Engine {
 
   ObjectPtr module_;
   Options options_;
+  std::shared_ptr<Weights> weights_;
   std::vector<Method> methods_;
   bool trains_ = false;
   bool writes_state_ = false;

@@ -4,7 +4,7 @@
 #include <torch/library.h>
 
 #include "runtime/arguments.h"
-#include "runtime/plan/index_table.h"
+#include "runtime/graph/nesting.h"
 #include "torch_ext/handle.h"
 
 namespace stillrun {

@@ -42,6 +42,7 @@ struct Operands {
 struct Packing {
   std::vector<int64_t> format;  ///< Equal formats pack the same source to the same bytes. No batch size enters it.
   size_t bytes = 0;
+  int64_t derived = 0;  ///< So many floats at the start are computed. The rest are zeros and all the source's elements.
 };
 
 /// One operation with its sizes and strides fixed. It is immutable, and `run` allocates nothing.
@@ -64,6 +65,6 @@ class Kernel {
   virtual void pack(const float* /*source*/, float* /*packed*/) const {}
 };
 
-using KernelPtr = std::unique_ptr<const Kernel>;
+using KernelPtr = std::shared_ptr<const Kernel>;
 
 }  // namespace stillrun::kernels

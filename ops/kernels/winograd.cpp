@@ -46,7 +46,9 @@ class WinogradConvolution final : public Kernel {
 
   std::optional<Packing> packing() const override {
     const auto form = form_.tile == 2 ? Filters::Form::Winograd2 : Filters::Form::Winograd4;
-    return filters_.packing(form, tile_.lanes, transformed_floats() + filters_.group_floats(tile_));
+    Packing packing = filters_.packing(form, tile_.lanes, transformed_floats() + filters_.group_floats(tile_));
+    packing.derived = transformed_floats();
+    return packing;
   }
 
   /// The order is that of use: [block, point, panel, input channel, column].

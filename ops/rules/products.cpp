@@ -94,14 +94,14 @@ TensorView emit_product(Call& call, TensorView left, const TensorView& right, co
 
 void add_product_rules(Registry& registry) {
   for (const auto& [name, rank] : {std::pair{"mm", 2}, {"bmm", 3}}) {
-    registry.add({name}, [rank = rank](Call& call) {
+    registry.add_packing({name}, [rank = rank](Call& call) {
       return call.arguments.size() == 2 && same_batch(operand(call, 0), operand(call, 1), rank) && matmul(call);
     });
   }
-  registry.add({"matmul"}, matmul);
-  registry.add({"linear"}, linear);
-  registry.add({"addmm", "addmm_"}, [](Call& call) { return add_product(call, 2); });
-  registry.add({"baddbmm", "baddbmm_"}, [](Call& call) { return add_product(call, 3); });
+  registry.add_packing({"matmul"}, matmul);
+  registry.add_packing({"linear"}, linear);
+  registry.add_packing({"addmm", "addmm_"}, [](Call& call) { return add_product(call, 2); });
+  registry.add_packing({"baddbmm", "baddbmm_"}, [](Call& call) { return add_product(call, 3); });
 }
 
 }  // namespace stillrun::ops

@@ -114,8 +114,8 @@ bool recurrent(Call& call, bool is_lstm) {
 }  // namespace
 
 void add_recurrent_rules(Registry& registry) {
-  registry.add({"lstm"}, [](Call& call) { return recurrent(call, /*is_lstm=*/true); });
-  registry.add({"gru"}, [](Call& call) { return recurrent(call, /*is_lstm=*/false); });
+  registry.add_packing({"lstm"}, [](Call& call) { return recurrent(call, /*is_lstm=*/true); });
+  registry.add_packing({"gru"}, [](Call& call) { return recurrent(call, /*is_lstm=*/false); });
 }
 
 }  // namespace stillrun::ops

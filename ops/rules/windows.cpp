@@ -128,11 +128,11 @@ bool adaptive_avg_pool(Call& call, int64_t dimensions) {
 }  // namespace
 
 void add_window_rules(Registry& registry) {
-  registry.add({"convolution", "_convolution", "_convolution_mode"},
-               [](Call& call) { return convolution(call, call.tensor(1).dim() - 2); });
+  registry.add_packing({"convolution", "_convolution", "_convolution_mode"},
+                       [](Call& call) { return convolution(call, call.tensor(1).dim() - 2); });
   for (const int64_t dimensions : {1, 2}) {
     const std::string suffix = std::to_string(dimensions) + "d";
-    registry.add({"conv" + suffix}, [=](Call& call) { return convolution(call, dimensions); });
+    registry.add_packing({"conv" + suffix}, [=](Call& call) { return convolution(call, dimensions); });
     registry.add({"max_pool" + suffix, "avg_pool" + suffix}, [=](Call& call) { return pool(call, dimensions); });
     registry.add({"adaptive_avg_pool" + suffix}, [=](Call& call) { return adaptive_avg_pool(call, dimensions); });
   }

@@ -2,8 +2,8 @@
 
 #include "runtime/exec/frame.h"
 #include "runtime/options.h"
-#include "runtime/plan/packed_weights.h"
 #include "runtime/plan/plan_cache.h"
+#include "runtime/plan/weights.h"
 #include "runtime/report.h"
 
 namespace stillrun {
@@ -13,7 +13,7 @@ class Recorder;
 /// Runs one method, from any number of threads: a plan, then the instruction at which it was cut, and so on.
 class Executor {
  public:
-  Executor(Code code, const Options& options, std::shared_ptr<PackedWeights> weights)
+  Executor(Code code, const Options& options, std::shared_ptr<Weights> weights)
       : code_(std::move(code)), options_(options), weights_(std::move(weights)) {}
 
   /// Both move from the arguments.
@@ -32,7 +32,7 @@ class Executor {
 
   Code code_;
   Options options_;
-  std::shared_ptr<PackedWeights> weights_;
+  std::shared_ptr<Weights> weights_;
   PlanCache plans_;
   std::mutex pool_mutex_;
   std::vector<std::unique_ptr<Frame>> pool_;

@@ -14,7 +14,7 @@ constexpr size_t kBytesPerNode = 1024;
 
 class Assembler {
  public:
-  Assembler(const ops::Trace& trace, const Boundary& boundary, PackedWeights& weights, Plan& plan)
+  Assembler(const ops::Trace& trace, const Boundary& boundary, Weights& weights, Plan& plan)
       : trace_(trace), weights_(weights), plan_(plan), bases_(trace.buffers.size(), kUnseen) {
     for (uint32_t i = 0; i < boundary.size(); ++i) {
       bases_[boundary[i]] = i;
@@ -69,6 +69,9 @@ class Assembler {
     }
     const Buffer& buffer = trace_.buffer(view);
     uint32_t& base = bases_[view.buffer];
+    if (buffer.kind == Buffer::Kind::Weight) {
+      weights_.keep(buffer.tensor);
+    }
     const ValueIndex value = add_value(buffer.is_constant() ? address_of(buffer, view) : nullptr);
     if (base == kUnseen) {
       base = buffer.is_constant() ? 0 : add_block(lifetimes_[view.buffer]);
@@ -91,13 +94,16 @@ class Assembler {
     plan_.bytes += constant.storage().nbytes();
   }
 
-  ValueIndex add_packed(const TensorView& view, const kernels::Kernel& kernel, const kernels::Packing& packing) {
+  ValueIndex add_packed(const TensorView& view, const kernels::KernelPtr& kernel) {
     const Buffer& buffer = trace_.buffer(view);
-    const auto* source = reinterpret_cast<const float*>(address_of(buffer, view));
     if (buffer.kind == Buffer::Kind::Weight) {
-      return add_value(weights_.get(kernel, packing, source).mutable_data_ptr());
+      TensorView once = view;
+      for (int64_t axis = 0; axis < view.rank(); ++axis) {
+        once = view.strides[axis] == 0 ? once.narrow(axis, 0, 1) : once;
+      }
+      return add_value(weights_.packed(buffer.tensor, view.offset, trace_.covers(once), kernel).mutable_data_ptr());
     }
-    keep(pack_constant(kernel, packing, source));
+    keep(pack_constant(*kernel, reinterpret_cast<const float*>(address_of(buffer, view))));
     return add_value(plan_.constants.back().mutable_data_ptr());
   }
 
@@ -115,9 +121,9 @@ class Assembler {
     }
 
     c10::SmallVector<ValueIndex, 8> inputs;
-    const std::optional<kernels::Packing> packing = kernel->packing();
+    const bool packs = kernel->packing().has_value();
     for (const TensorView& view : step.inputs) {
-      inputs.push_back(packing && inputs.size() == ops::kRight ? add_packed(view, *kernel, *packing) : add_view(view));
+      inputs.push_back(packs && inputs.size() == ops::kRight ? add_packed(view, kernel) : add_view(view));
     }
     const ValueIndex first_output = to_value_index(plan_.values.size());
     for (const TensorView& view : step.outputs) {
@@ -134,7 +140,7 @@ class Assembler {
   }
 
   const ops::Trace& trace_;
-  PackedWeights& weights_;
+  Weights& weights_;
   Plan& plan_;
   std::vector<uint32_t> bases_;  // Of each buffer: its block, or its place in the boundary.
   std::vector<Lifetime> lifetimes_;
@@ -142,7 +148,7 @@ class Assembler {
 
 }  // namespace
 
-void assemble(const ops::Trace& trace, const Boundary& boundary, PackedWeights& weights, Plan& plan) {
+void assemble(const ops::Trace& trace, const Boundary& boundary, Weights& weights, Plan& plan) {
   Assembler(trace, boundary, weights, plan).run();
 }
 

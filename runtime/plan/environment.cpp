@@ -26,8 +26,7 @@ bool is_describable(const c10::IValue& value, bool steers, int depth = 0) {
     return is_plannable(value) || value.isNone() || value.isBool() || value.isString() || value.isDevice() ||
            (steers && is_number(value));
   }
-  bool all =
-      depth < IndexTable::kMaxDepth && !(value.isGenericDict() && holds_tensors(value.toGenericDict().keyType()));
+  bool all = depth < kMaxNesting && !(value.isGenericDict() && holds_tensors(value.toGenericDict().keyType()));
   for_each_child(value, [&](const c10::IValue& child) { all = all && is_describable(child, steers, depth + 1); });
   return all;
 }

@@ -30,7 +30,7 @@ IndexTable::Id IndexTable::add(const c10::IValue& value, Visitor visit, int dept
   if (!visit(id, value) || kind_of(value) == Kind::Leaf) {
     return id;
   }
-  TORCH_CHECK_VALUE(depth < kMaxDepth, "stillrun: containers nest more than ", kMaxDepth, " deep");
+  TORCH_CHECK_VALUE(depth < kMaxNesting, "stillrun: containers nest more than ", kMaxNesting, " deep");
   c10::SmallVector<Id, 8> children;
   for_each_child(value, [&](const c10::IValue& child) { children.push_back(add(child, visit, depth + 1)); });
   entries_[id] = {kind_of(value), static_cast<uint32_t>(children_.size()), static_cast<uint32_t>(children.size()),

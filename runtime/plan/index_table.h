@@ -5,39 +5,22 @@
 
 #include <span>
 
-namespace stillrun {
+#include "runtime/graph/nesting.h"
 
-/// Calls `visit` on each element of a tuple or a list, or each value of a dict.
-template <class Visit>
-void for_each_child(const c10::IValue& value, const Visit& visit) {
-  if (value.isTuple()) {
-    for (const c10::IValue& child : value.toTupleRef().elements()) {
-      visit(child);
-    }
-  } else if (value.isList()) {
-    for (const c10::IValue& child : value.toListRef()) {
-      visit(child);
-    }
-  } else if (value.isGenericDict()) {
-    for (const auto& item : value.toGenericDict()) {
-      visit(item.value());
-    }
-  }
-}
+namespace stillrun {
 
 /// The nesting of tuples, lists and dicts, as one flat table. Ids are in pre-order, and the ids of each entry's
 /// children stand side by side, so a path resolves with one step per level.
 class IndexTable {
  public:
   using Id = uint32_t;
-  static constexpr int kMaxDepth = 64;
 
   enum class Kind : uint8_t { Leaf, Tuple, List, Dict };
 
   /// Is told of each value with its id, and answers whether to look inside it if it is a container.
   using Visitor = c10::function_ref<bool(Id, const c10::IValue&)>;
 
-  /// Adds a tree and gives its root. Throws if it nests deeper than `kMaxDepth`.
+  /// Adds a tree and gives its root. Throws if it nests deeper than `kMaxNesting`.
   Id add(const c10::IValue& value, Visitor visit) { return add(value, visit, 0); }
 
   size_t size() const { return entries_.size(); }

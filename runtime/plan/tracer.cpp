@@ -33,14 +33,6 @@ bool has_odd_tensor(const c10::IValue& value) {
   return found;
 }
 
-template <class Visit>
-void for_each_tensor(const c10::IValue& value, const Visit& visit) {
-  if (value.isTensor()) {
-    visit(value.toTensor());
-  }
-  for_each_child(value, [&](const c10::IValue& child) { for_each_tensor(child, visit); });
-}
-
 }  // namespace
 
 Position Tracer::run(Position position) {
@@ -175,8 +167,16 @@ bool Tracer::apply(const Instruction& instruction, ops::Stack& stack) {
     // Tensors as keys are told apart by identity, which stand-ins do not have.
     return stack.empty() || !stack[0].isGenericDict() || !holds_tensors(stack[0].toGenericDict().keyType());
   }
-  if (op.pure && std::ranges::all_of(stack, [&](const c10::IValue& value) { return is_constant(value); }) &&
-      fold(op, stack)) {
+  const bool folds =
+      op.pure && std::ranges::all_of(stack, [&](const c10::IValue& value) { return is_constant(value); });
+  for (const c10::IValue& value : stack) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      if (folds || !op.packs || tensor.dim() < 2) {
+        weights_.keep(tensor);
+      }
+    });
+  }
+  if (folds && fold(op, stack)) {
     return true;
   }
   c10::SmallVector<bool, 4> used;

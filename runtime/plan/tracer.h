@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/plan/environment.h"
+#include "runtime/plan/weights.h"
 
 namespace stillrun {
 
@@ -8,10 +9,11 @@ namespace stillrun {
 /// behind, and rules emit steps for the rest. It stops at the first instruction that needs real data.
 class Tracer {
  public:
-  Tracer(const Code& code, Environment& environment, bool blas_only, int threads, bool rolls_loops)
+  Tracer(const Code& code, Environment& environment, Weights& weights, bool blas_only, int threads, bool rolls_loops)
       : code_(code),
         environment_(environment),
         builder_(environment.builder()),
+        weights_(weights),
         blas_only_(blas_only),
         threads_(threads),
         rolls_loops_(rolls_loops) {}
@@ -55,6 +57,7 @@ class Tracer {
   const Code& code_;
   Environment& environment_;
   ops::Builder& builder_;
+  Weights& weights_;
   bool blas_only_;
   int threads_;
   bool rolls_loops_;

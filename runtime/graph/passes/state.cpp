@@ -1,7 +1,7 @@
 #include <ATen/core/class_type.h>
 
+#include "runtime/graph/nesting.h"
 #include "runtime/graph/passes/passes.h"
-#include "runtime/plan/index_table.h"
 
 namespace stillrun {
 namespace {

@@ -51,7 +51,7 @@ TEST(IndexTable, BuildsContainersFromTheirChildren) {
 
 TEST(IndexTable, LimitsTheDepth) {
   IValue value = 0;
-  for (int depth = 0; depth < IndexTable::kMaxDepth; ++depth) {
+  for (int depth = 0; depth < kMaxNesting; ++depth) {
     value = Tuple::create(std::vector<IValue>{value});
   }
   EXPECT_EQ(table_of(value).size(), 65U);

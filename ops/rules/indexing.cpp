@@ -1,0 +1,40 @@
+// Operators that pick elements at positions which are known while planning, as those of an attention mask are.
+
+#include <ATen/ops/empty_strided.h>
+
+#include "ops/aten.h"
+#include "ops/registry.h"
+
+namespace stillrun::ops {
+namespace {
+
+/// Planning runs the operator once on a stand-in with memory, so a large source is left to the fallback.
+constexpr int64_t kMaxSourceBytes = int64_t{16} << 20;
+
+bool pick(Call& call) {
+  const TensorSpec source = spec_of(call.tensor(0));
+  require(source.span_bytes() <= kMaxSourceBytes && source.numel() > 0);
+  const auto require_known = [&](const c10::IValue& value) {
+    require(!value.isTensor() || (is_plain(value.toTensor()) && call.builder.is_constant(value.toTensor())));
+  };
+  for (const c10::IValue& argument : c10::ArrayRef(call.arguments).slice(1)) {
+    std::ranges::for_each(argument.isList() ? argument.toListRef() : c10::ArrayRef(argument), require_known);
+  }
+  const AtenOverloads& overloads = find_overloads(call.op.name.toQualString(), *call.op.schema);
+
+  // That run checks the positions, and gives eager's sizes and strides.
+  Stack trial = call.arguments;
+  trial[0] = at::empty_strided(source.shape.dims(), source.strides, source.dtype).zero_();
+  call.op.run(trial);
+  const TensorSpec result = spec_of(trial[0].toTensor());
+  require(result.is_dense());
+  return call.give(emit_aten(call.builder, overloads, call.arguments, result), result);
+}
+
+}  // namespace
+
+void add_indexing_rules(Registry& registry) {
+  registry.add({"index", "index_select", "gather"}, pick);
+}
+
+}  // namespace stillrun::ops

@@ -1,0 +1,39 @@
+#pragma once
+
+// Walks over the tuples, lists and dicts in a value.
+
+#include <ATen/core/ivalue.h>
+
+namespace stillrun {
+
+/// The deepest that containers may nest in an argument or a result.
+constexpr int kMaxNesting = 64;
+
+/// Calls `visit` on each element of a tuple or a list, or each value of a dict.
+template <class Visit>
+void for_each_child(const c10::IValue& value, const Visit& visit) {
+  if (value.isTuple()) {
+    for (const c10::IValue& child : value.toTupleRef().elements()) {
+      visit(child);
+    }
+  } else if (value.isList()) {
+    for (const c10::IValue& child : value.toListRef()) {
+      visit(child);
+    }
+  } else if (value.isGenericDict()) {
+    for (const auto& item : value.toGenericDict()) {
+      visit(item.value());
+    }
+  }
+}
+
+/// At any depth. It does not look inside objects.
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor()) {
+    visit(value.toTensor());
+  }
+  for_each_child(value, [&](const c10::IValue& child) { for_each_tensor(child, visit); });
+}
+
+}  // namespace stillrun
