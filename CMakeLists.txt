@@ -32,11 +32,15 @@ if(NOT STILLRUN_TORCH_DIR)
     OUTPUT_VARIABLE STILLRUN_TORCH_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 endif()
 
+# Through this link the compile commands are the same wherever torch lies, so ccache also serves pip's isolated builds.
+set(torch ${PROJECT_BINARY_DIR}/torch)
+file(CREATE_LINK ${STILLRUN_TORCH_DIR} ${torch} SYMBOLIC)
+
 # find_package(Torch) would demand a CUDA toolkit for a CUDA wheel. Without OpenMP, at::parallel_for is serial.
 add_library(libtorch INTERFACE)
-target_include_directories(libtorch INTERFACE ${PROJECT_SOURCE_DIR})
+target_include_directories(libtorch INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/runtime/include)
 target_include_directories(libtorch SYSTEM INTERFACE
-  ${STILLRUN_TORCH_DIR}/include ${STILLRUN_TORCH_DIR}/include/torch/csrc/api/include)
+  ${torch}/include ${torch}/include/torch/csrc/api/include)
 target_link_directories(libtorch INTERFACE ${STILLRUN_TORCH_DIR}/lib)
 target_link_libraries(libtorch INTERFACE torch_cpu c10)
 target_compile_options(libtorch INTERFACE -fopenmp)

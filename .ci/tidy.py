@@ -25,7 +25,8 @@ def with_includes(source: Path) -> list[Path]:
     files = [source]
     for file in files:
         for name in INCLUDE.findall(file.read_text()):
-            files += [path for path in {(file.parent / name).resolve(), ROOT / name} - set(files) if path.exists()]
+            places = {(folder / name).resolve() for folder in (file.parent, ROOT, ROOT / "runtime" / "include")}
+            files += [path for path in places - set(files) if path.exists()]
     return files
 
 

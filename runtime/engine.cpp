@@ -2,13 +2,14 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <c10/util/ScopeExit.h>
+#include <malloc.h>
 
 #include "runtime/arguments.h"
 #include "runtime/exec/executor.h"
-#include "runtime/exec/modes.h"
 #include "runtime/graph/deep_copy.h"
 #include "runtime/graph/passes/passes.h"
 #include "runtime/graph/torchscript.h"
+#include "runtime/modes.h"
 
 namespace stillrun {
 namespace {
@@ -74,12 +75,13 @@ const Method& Engine::method(std::string_view name) const {
   return *found;
 }
 
+std::unique_lock<std::mutex> Engine::take_turn() const {
+  return writes_state_ ? std::unique_lock(state_mutex_) : std::unique_lock<std::mutex>();
+}
+
 c10::IValue Engine::run(const Method& method, std::span<c10::IValue> arguments) const {
   check_arguments(method, arguments);
-  std::unique_lock lock(state_mutex_, std::defer_lock);
-  if (writes_state_) {
-    lock.lock();
-  }
+  const std::unique_lock turn = take_turn();
   const InferenceModes modes;
   return method.executor->run(arguments);
 }
@@ -87,14 +89,9 @@ c10::IValue Engine::run(const Method& method, std::span<c10::IValue> arguments) 
 Report Engine::explain(const Method& method, std::span<const c10::IValue> arguments) const {
   check_arguments(method, arguments);
   const InferenceModes modes;
-  std::shared_ptr<Executor> executor = method.executor;
+  const std::shared_ptr<Executor> executor =
+      writes_state_ ? clone()->method(method.schema.name()).executor : method.executor;
   DeepCopy copy;
-  if (writes_state_) {
-    const std::scoped_lock lock(state_mutex_);
-    ObjectPtr module;
-    weights_->with_sources([&] { module = copy(module_).toObject(); });
-    executor = Engine(module, options_, Quiet()).method(method.schema.name()).executor;
-  }
   std::vector<c10::IValue> copies;
   for (const c10::IValue& argument : arguments) {
     copies.push_back(copy(argument));
@@ -107,6 +104,33 @@ Report Engine::explain(const Method& method, std::span<const c10::IValue> argume
     generator.set_state(seed);
   });
   return executor->explain(copies);
+}
+
+void Engine::with_module(c10::function_ref<void(const ObjectPtr&)> visit) const {
+  const std::unique_lock turn = take_turn();
+  const InferenceModes modes;
+  weights_->with_sources([&] { visit(module_); });
+}
+
+std::shared_ptr<Engine> Engine::clone() const {
+  ObjectPtr copy;
+  with_module([&](const ObjectPtr& module) { copy = DeepCopy()(module).toObject(); });
+  return std::shared_ptr<Engine>(new Engine(copy, options_, Quiet()));
+}
+
+Stats Engine::stats() const {
+  Stats stats{.weight_bytes = weights_->bytes()};
+  for (const Method& method : methods_) {
+    method.executor->add_to(stats);
+  }
+  return stats;
+}
+
+void Engine::trim() const {
+  for (const Method& method : methods_) {
+    method.executor->trim();
+  }
+  malloc_trim(0);  // The allocator would hold on to what was freed.
 }
 
 }  // namespace stillrun

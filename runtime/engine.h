@@ -1,11 +1,14 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <mutex>
 #include <span>
 
 #include "runtime/graph/graph.h"
-#include "runtime/options.h"
-#include "runtime/report.h"
+#include "stillrun/options.h"
+#include "stillrun/report.h"
+#include "stillrun/stats.h"
 
 namespace stillrun {
 
@@ -24,6 +27,7 @@ class Engine {
   /// Nothing else may hold `module` or its tensors.
   Engine(ObjectPtr module, const Options& options);
 
+  const Options& options() const { return options_; }
   std::vector<std::string> method_names() const;
 
   /// Null if there is none of that name.
@@ -36,9 +40,21 @@ class Engine {
   c10::IValue run(const Method& method, std::span<c10::IValue> arguments) const;
   Report explain(const Method& method, std::span<const c10::IValue> arguments) const;
 
+  /// Shows `visit` the module with all its weights, between two calls that write its state.
+  void with_module(c10::function_ref<void(const ObjectPtr&)> visit) const;
+
+  /// An engine that shares nothing with this one, and starts from its current state.
+  std::shared_ptr<Engine> clone() const;
+
+  Stats stats() const;
+  void trim() const;
+
  private:
   struct Quiet {};
   Engine(ObjectPtr module, const Options& options, Quiet);
+
+  /// It locks only if some method writes state.
+  std::unique_lock<std::mutex> take_turn() const;
 
   ObjectPtr module_;
   Options options_;

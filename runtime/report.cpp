@@ -1,4 +1,4 @@
-#include "runtime/report.h"
+#include "stillrun/report.h"
 
 #include <c10/util/StringUtil.h>
 

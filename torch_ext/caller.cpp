@@ -2,6 +2,7 @@
 
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/jit/frontend/tracer.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/jit/runtime/jit_exception.h>
 
@@ -21,9 +22,15 @@ struct Callee {
 struct Caller {
   PyObject base;
   Callee* callee;
+  bool diverted;
 };
 
 PyTypeObject* caller_type = nullptr;
+
+Caller& as_caller(py::handle object) {
+  TORCH_CHECK_TYPE(PyObject_TypeCheck(object.ptr(), caller_type), "stillrun: expected a Caller");
+  return *reinterpret_cast<Caller*>(object.ptr());
+}
 
 c10::IValue to_value(const c10::Argument& argument, py::handle object) {
   if (argument.type()->kind() == c10::TypeKind::TensorType) {
@@ -91,8 +98,12 @@ PyObject* reraise(const torch::jit::JITException& error) {
 
 PyObject* call(PyObject* self, PyObject* positional, PyObject* keywords) {
   HANDLE_TH_ERRORS
-  const Callee* callee = reinterpret_cast<Caller*>(self)->callee;
+  const Caller& caller = *reinterpret_cast<Caller*>(self);
+  const Callee* callee = caller.callee;
   TORCH_CHECK(callee, "stillrun: make a model with stillrun.compile or stillrun.load");
+  if (caller.diverted || torch::jit::tracer::isTracing()) {
+    return PyObject_Call(py::getattr(self, "_call_slowly").ptr(), positional, keywords);
+  }
   const Method& method = callee->method ? *callee->method : callee->engine->method(callee->name);
   c10::SmallVector<c10::IValue, 8> arguments = to_arguments(method, positional, keywords);
   const c10::SmallVector<c10::IValue, 2> edited(arguments.begin(),
@@ -156,11 +167,14 @@ void add_caller_type(py::module_& module) {
 }
 
 void bind_caller(py::handle caller, std::shared_ptr<const Engine> engine, const std::string& method) {
-  TORCH_CHECK_TYPE(PyObject_TypeCheck(caller.ptr(), caller_type), "stillrun: expected a Caller");
-  Callee*& callee = reinterpret_cast<Caller*>(caller.ptr())->callee;
+  Callee*& callee = as_caller(caller).callee;
   TORCH_CHECK(!callee, "stillrun: the caller is bound already");
   const Method* found = engine->find_method(method);
   callee = new Callee{std::move(engine), method, found};
+}
+
+void divert_caller(py::handle caller) {
+  as_caller(caller).diverted = true;
 }
 
 }  // namespace stillrun

@@ -1,8 +1,12 @@
 // `torch.ops.stillrun` and `torch.classes.stillrun`. They need no Python, only this library loaded.
 
+#include <ATen/ops/from_blob.h>
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
+#include <sstream>
+
+#include "runtime/archive.h"
 #include "runtime/arguments.h"
 #include "runtime/graph/nesting.h"
 #include "torch_ext/handle.h"
@@ -60,15 +64,34 @@ std::vector<at::Tensor> run(const HandlePtr& handle, c10::ArrayRef<at::Tensor> i
   return outputs;
 }
 
+/// The bytes of the model's archive.
+at::Tensor get_state(const HandlePtr& handle) {
+  std::ostringstream out;
+  write_archive(*handle->engine, out);
+  const auto bytes = std::make_shared<std::string>(std::move(out).str());
+  return at::from_blob(
+      bytes->data(), {std::ssize(*bytes)}, [bytes](void*) {}, c10::kByte);
+}
+
+HandlePtr from_state(const at::Tensor& state) {
+  const at::Tensor bytes = state.cpu().contiguous();
+  std::istringstream in(std::string(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()));
+  const Archive archive = read_archive(in, "a stored model");
+  return c10::make_intrusive<Handle>(std::make_shared<const Engine>(archive.module, archive.options));
+}
+
 }  // namespace
 
 TORCH_LIBRARY(stillrun, library) {
-  library.class_<Handle>("Model").def(
-      "call", [](const HandlePtr& self, const std::string& method, const c10::IValue& arguments) {
-        TORCH_CHECK_TYPE(arguments.isTuple(), "stillrun: the arguments must be a tuple, but got ",
-                         arguments.type()->repr_str());
-        return call(self, method, arguments.toTupleRef().elements().vec());
-      });
+  library.class_<Handle>("Model")
+      .def("call",
+           [](const HandlePtr& self, const std::string& method, const c10::IValue& arguments) {
+             TORCH_CHECK_TYPE(arguments.isTuple(), "stillrun: the arguments must be a tuple, but got ",
+                              arguments.type()->repr_str());
+             return call(self, method, arguments.toTupleRef().elements().vec());
+           })
+      .def_pickle([](const HandlePtr& self) { return get_state(self); },
+                  [](const at::Tensor& state) { return from_state(state); });
   // With no schema given, TorchScript assumes that it may write to its inputs and return them, as a model may.
   library.def("run", run);
 }

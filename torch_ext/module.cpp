@@ -5,7 +5,11 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
+#include <sstream>
+
+#include "runtime/archive.h"
 #include "runtime/graph/torchscript.h"
+#include "runtime/settings.h"
 #include "torch_ext/caller.h"
 #include "torch_ext/handle.h"
 
@@ -18,6 +22,13 @@ namespace {
 template <class Function>
 auto translated(Function function) {
   return torch::wrap_pybind_function(std::move(function));
+}
+
+/// For work that may wait for a call on another thread, which may itself need the GIL.
+template <class Work>
+auto without_gil(const Work& work) {
+  const py::gil_scoped_release release;
+  return work();
 }
 
 void add_report(py::module_& module) {
@@ -35,33 +46,70 @@ void add_report(py::module_& module) {
       .def("__repr__", [](const Report& report) { return c10::str(report); });
 }
 
+void add_stats(py::module_& module) {
+  py::class_<Stats>(module, "Stats")
+      .def_readonly("calls", &Stats::calls)
+      .def_readonly("plan_hits", &Stats::plan_hits)
+      .def_readonly("plan_misses", &Stats::plan_misses)
+      .def_readonly("plans", &Stats::plans)
+      .def_readonly("plan_bytes", &Stats::plan_bytes)
+      .def_readonly("arena_bytes", &Stats::arena_bytes)
+      .def_readonly("weight_bytes", &Stats::weight_bytes);
+}
+
 using EnginePtr = std::shared_ptr<Engine>;
 
-EnginePtr make_engine(ObjectPtr module, const std::string& linear, bool debug) {
-  return std::make_shared<Engine>(std::move(module), Options{parse_linear(linear), debug});
+EnginePtr make_engine(const Archive& source, const Settings& settings) {
+  return std::make_shared<Engine>(source.module, with_settings(source.options, settings));
+}
+
+/// A module that TorchScript can call, trace and save in place of the model.
+torch::jit::Module stand_in(const EnginePtr& engine) {
+  std::vector<c10::FunctionSchema> schemas;
+  for (const std::string& name : engine->method_names()) {
+    schemas.push_back(engine->method(name).schema);
+  }
+  return module_forwarding_to(c10::make_intrusive<Handle>(engine), schemas);
 }
 
 void add_engine(py::module_& module) {
   py::class_<Engine, EnginePtr>(module, "Engine")
-      .def_static("from_module", translated([](const torch::jit::Module& source, const std::string& linear,
-                                               bool debug) { return make_engine(copy_module(source), linear, debug); }))
+      .def_static("from_module", translated([](const torch::jit::Module& source, const Settings& settings) {
+                    return make_engine({copy_module(source)}, settings);
+                  }))
       .def_static("from_function",
-                  translated([](const torch::jit::StrongFunctionPtr& source, const std::string& linear, bool debug) {
-                    return make_engine(module_calling(*source.function_), linear, debug);
+                  translated([](const torch::jit::StrongFunctionPtr& source, const Settings& settings) {
+                    return make_engine({module_calling(*source.function_)}, settings);
                   }))
-      .def_static("from_file", translated([](const std::filesystem::path& path, const std::string& linear, bool debug) {
-                    return make_engine(load_module(path), linear, debug);
+      .def_static("from_file", translated([](const std::filesystem::path& path, const Settings& settings) {
+                    return make_engine(read_archive(path), settings);
                   }))
+      .def_static("from_bytes", translated([](std::string bytes) {
+                    std::istringstream in(std::move(bytes));
+                    return make_engine(read_archive(in, "a pickled model"), {});
+                  }))
+      .def("to_bytes", translated([](const Engine& self) {
+             std::ostringstream out;
+             without_gil([&] { write_archive(self, out); });
+             return py::bytes(out.view().data(), out.view().size());
+           }))
+      .def("save", translated([](const Engine& self, const std::filesystem::path& path) {
+             without_gil([&] { write_archive(self, path); });
+           }))
+      .def("clone", translated([](const Engine& self) { return without_gil([&] { return self.clone(); }); }))
+      .def("stats", [](const Engine& self) { return without_gil([&] { return self.stats(); }); })
+      .def("trim", [](const Engine& self) { without_gil([&] { self.trim(); }); })
+      .def("stand_in", translated([](const EnginePtr& self) { return stand_in(self); }))
       .def("methods", &Engine::method_names)
       .def("bind", translated([](const EnginePtr& self, py::handle caller, const std::string& method) {
              bind_caller(caller, self, method);
            }))
+      .def_static("divert", translated([](py::handle caller) { divert_caller(caller); }))
       .def("handle", [](const EnginePtr& self) { return torch::jit::toPyObject(c10::make_intrusive<Handle>(self)); })
       .def("explain", translated([](const Engine& self, const py::tuple& positional, const py::dict& keywords) {
              const Method& method = self.method("forward");
              const auto arguments = to_arguments(method, positional.ptr(), keywords.ptr());
-             const py::gil_scoped_release release;
-             return self.explain(method, arguments);
+             return without_gil([&] { return self.explain(method, arguments); });
            }));
 }
 
@@ -71,6 +119,7 @@ void add_engine(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   stillrun::add_caller_type(module);
   stillrun::add_report(module);
+  stillrun::add_stats(module);
   stillrun::add_engine(module);
   module.def("operators", stillrun::ops::operators_with_rules);
 }

@@ -8,35 +8,21 @@
 
 namespace stillrun {
 
-std::unique_ptr<Frame> Executor::take_frame() {
-  if (const std::scoped_lock lock(pool_mutex_); !pool_.empty()) {
-    std::unique_ptr<Frame> frame = std::move(pool_.back());
-    pool_.pop_back();
-    return frame;
-  }
-  return std::make_unique<Frame>(code_);
-}
-
-void Executor::return_frame(std::unique_ptr<Frame> frame) {
-  frame->clear();
-  const std::scoped_lock lock(pool_mutex_);
-  pool_.push_back(std::move(frame));
-}
-
-Frame::Binding& Executor::find_plan(Frame& frame, Position start) {
+Frame::Binding& Executor::find_plan(Frame& frame, Position start, uint64_t& hits) {
   const int threads = at::get_num_threads();
   const auto fits = [&](const Plan& plan) { return frame.fits(plan, threads); };
   Frame::Binding& binding = frame.binding(start);
-  if (binding.plan && fits(*binding.plan)) {
+  if (!binding.plan || !fits(*binding.plan)) {
+    binding.bound = false;
+    binding.plan = plans_.find(start, fits);
+  }
+  if (binding.plan) {
+    ++hits;
     return binding;
   }
-  binding.bound = false;
-  binding.plan = plans_.find(start, fits);
-  if (!binding.plan) {
-    binding.plan = make_plan(code_, start, frame.registers(), threads, options_, *weights_);
-    TORCH_INTERNAL_ASSERT(fits(*binding.plan));
-    plans_.add(start, binding.plan);
-  }
+  binding.plan = make_plan(code_, start, frame.registers(), threads, options_, *weights_);
+  TORCH_INTERNAL_ASSERT(fits(*binding.plan));
+  plans_.add(start, binding.plan);
   return binding;
 }
 
@@ -87,13 +73,14 @@ Position Executor::interpret(Frame& frame, Position position) const {
 }
 
 c10::IValue Executor::run(std::span<c10::IValue> arguments, Recorder* recorder) {
-  std::unique_ptr<Frame> frame = take_frame();
-  const auto give_back = c10::make_scope_exit([&] { return_frame(std::move(frame)); });
+  std::unique_ptr<Frame> frame = frames_.take();
+  uint64_t hits = 0;
+  const auto give_back = c10::make_scope_exit([&] { frames_.put_back(std::move(frame), hits); });
   for (size_t i = 0; i < arguments.size(); ++i) {
     frame->set(code_.parameters[i], std::move(arguments[i]));
   }
   for (Position position = 0; position < code_.end();) {
-    Frame::Binding& binding = find_plan(*frame, position);
+    Frame::Binding& binding = find_plan(*frame, position, hits);
     frame->run(binding);
     if (recorder) {
       recorder->add(binding.plan, code_, frame->registers());
@@ -107,6 +94,16 @@ Report Executor::explain(std::span<c10::IValue> arguments) {
   Recorder recorder;
   run(arguments, &recorder);
   return recorder.take();
+}
+
+void Executor::add_to(Stats& stats) const {
+  frames_.add_to(stats);
+  plans_.add_to(stats);
+}
+
+void Executor::trim() {
+  frames_.clear();
+  plans_.clear();
 }
 
 }  // namespace stillrun

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "runtime/exec/frame.h"
-#include "runtime/options.h"
+#include "runtime/exec/frame_pool.h"
 #include "runtime/plan/plan_cache.h"
 #include "runtime/plan/weights.h"
-#include "runtime/report.h"
+#include "stillrun/options.h"
+#include "stillrun/report.h"
 
 namespace stillrun {
 
@@ -14,28 +14,33 @@ class Recorder;
 class Executor {
  public:
   Executor(Code code, const Options& options, std::shared_ptr<Weights> weights)
-      : code_(std::move(code)), options_(options), weights_(std::move(weights)) {}
+      : code_(std::move(code)),
+        options_(options),
+        weights_(std::move(weights)),
+        plans_(options.max_plans, options.max_plan_bytes),
+        frames_(code_, options.max_idle_arena_bytes) {}
 
   /// Both move from the arguments.
   c10::IValue run(std::span<c10::IValue> arguments) { return run(arguments, nullptr); }
   Report explain(std::span<c10::IValue> arguments);
 
+  void add_to(Stats& stats) const;
+
+  /// Frees the plans and the idle frames.
+  void trim();
+
  private:
   c10::IValue run(std::span<c10::IValue> arguments, Recorder* recorder);
-  Frame::Binding& find_plan(Frame& frame, Position start);
+  Frame::Binding& find_plan(Frame& frame, Position start, uint64_t& hits);
 
   /// Carries out one instruction on real values, and gives the next position.
   Position interpret(Frame& frame, Position position) const;
-
-  std::unique_ptr<Frame> take_frame();
-  void return_frame(std::unique_ptr<Frame> frame);
 
   Code code_;
   Options options_;
   std::shared_ptr<Weights> weights_;
   PlanCache plans_;
-  std::mutex pool_mutex_;
-  std::vector<std::unique_ptr<Frame>> pool_;
+  FramePool frames_;
 };
 
 }  // namespace stillrun

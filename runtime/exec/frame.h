@@ -34,7 +34,10 @@ class Frame {
   /// Runs the binding's plan, and stores its results in the registers.
   void run(Binding& binding);
 
-  ops::Stack stack;  ///< For the fallback.
+  size_t arena_bytes() const { return arena_.capacity(); }
+
+  ops::Stack stack;          ///< For the fallback.
+  size_t counted_bytes = 0;  ///< For the pool: what `arena_bytes` was when it last looked.
 
  private:
   void bind(Binding& binding, std::byte* arena);

@@ -3,7 +3,7 @@
 #include <unordered_set>
 
 #include "runtime/plan/plan.h"
-#include "runtime/report.h"
+#include "stillrun/report.h"
 
 namespace stillrun {
 

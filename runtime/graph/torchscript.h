@@ -2,7 +2,8 @@
 
 // All that the runtime knows of TorchScript. The headers of `torch::jit` stay behind this one.
 
-#include <filesystem>
+#include <iosfwd>
+#include <span>
 
 #include "runtime/graph/graph.h"
 
@@ -15,8 +16,19 @@ namespace stillrun {
 
 /// Each gives a module that shares nothing with its source.
 ObjectPtr copy_module(const torch::jit::Module& module);
-ObjectPtr load_module(const std::filesystem::path& path);
+ObjectPtr load_module(std::istream& archive, const std::string& name);  ///< Errors call the archive `name`.
 ObjectPtr module_calling(torch::jit::Function& function);
+
+/// The files that an archive holds beside its module, by name.
+using ExtraFiles = std::unordered_map<std::string, std::string>;
+
+std::optional<std::string> read_extra_file(std::istream& archive, const std::string& name, const std::string& file);
+
+/// A failure to write shows in the state of the stream alone.
+void save_module(const ObjectPtr& module, std::ostream& archive, const ExtraFiles& files);
+
+/// A module with a method for each schema, which is `callee.call(name, arguments)`.
+ObjectPtr module_forwarding_to(const c10::IValue& callee, std::span<const c10::FunctionSchema> schemas);
 
 /// A graph for each public method, with all calls inlined and forks run on the spot, as in eager.
 std::vector<Graph> import_methods(const ObjectPtr& module);

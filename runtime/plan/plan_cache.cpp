@@ -16,6 +16,10 @@ std::shared_ptr<const Plan> PlanCache::find(Position start, c10::function_ref<bo
 
 void PlanCache::add(Position start, std::shared_ptr<const Plan> plan) {
   const std::scoped_lock lock(mutex_);
+  ++added_;
+  if (plan->bytes > max_bytes_) {
+    return;
+  }
   bytes_ += plan->bytes;
   std::vector<Entries::iterator>& segment = segments_[start];
   segment.push_back(entries_.insert(entries_.end(), {start, std::move(plan)}));
@@ -25,6 +29,21 @@ void PlanCache::add(Position start, std::shared_ptr<const Plan> plan) {
   while (bytes_ > max_bytes_) {
     evict(entries_.begin());
   }
+}
+
+void PlanCache::clear() {
+  Entries dropped;  // Freed at the end, under no lock.
+  const std::scoped_lock lock(mutex_);
+  dropped.swap(entries_);
+  segments_.clear();
+  bytes_ = 0;
+}
+
+void PlanCache::add_to(Stats& stats) const {
+  const std::scoped_lock lock(mutex_);
+  stats.plan_misses += added_;
+  stats.plans += entries_.size();
+  stats.plan_bytes += bytes_;
 }
 
 void PlanCache::evict(Entries::iterator entry) {

@@ -6,21 +6,21 @@
 #include <mutex>
 
 #include "runtime/plan/plan.h"
+#include "stillrun/stats.h"
 
 namespace stillrun {
 
 /// The plans of one method, by the position at which they start. The least recently found go first.
 class PlanCache {
  public:
-  /// Finding a plan tries each signature of its segment, so a longer list would cost more than it saves.
-  static constexpr size_t kMaxPerSegment = 128;
-  static constexpr size_t kMaxBytes = size_t{256} << 20;
-
-  explicit PlanCache(size_t max_per_segment = kMaxPerSegment, size_t max_bytes = kMaxBytes)
-      : max_per_segment_(max_per_segment), max_bytes_(max_bytes) {}
+  PlanCache(size_t max_per_segment, size_t max_bytes) : max_per_segment_(max_per_segment), max_bytes_(max_bytes) {}
 
   std::shared_ptr<const Plan> find(Position start, c10::function_ref<bool(const Plan&)> fits);
   void add(Position start, std::shared_ptr<const Plan> plan);
+  void clear();
+
+  /// Each plan that was ever added counts as a miss.
+  void add_to(Stats& stats) const;
 
  private:
   struct Entry {
@@ -32,10 +32,11 @@ class PlanCache {
   void evict(Entries::iterator entry);
 
   size_t max_per_segment_, max_bytes_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   Entries entries_;  // Both oldest first.
   std::unordered_map<Position, std::vector<Entries::iterator>> segments_;
   size_t bytes_ = 0;
+  uint64_t added_ = 0;
 };
 
 }  // namespace stillrun

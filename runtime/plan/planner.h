@@ -1,8 +1,8 @@
 #pragma once
 
-#include "runtime/options.h"
 #include "runtime/plan/plan.h"
 #include "runtime/plan/weights.h"
+#include "stillrun/options.h"
 
 namespace stillrun {
 

@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-#include "runtime/model.h"
+#include "stillrun/model.h"
 
 namespace stillrun::testing {
 

@@ -2,6 +2,7 @@
 
 from stillrun import _version_check  # noqa: F401  It must run before the extension loads.
 from stillrun._C import Report, Step
-from stillrun._model import Model, compile, load
+from stillrun._compile import compile, load
+from stillrun._model import Model, Stats
 
-__all__ = ["Model", "Report", "Step", "compile", "load"]
+__all__ = ["Model", "Report", "Stats", "Step", "compile", "load"]

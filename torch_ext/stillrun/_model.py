@@ -1,29 +1,71 @@
-"""Compiled models, and the two ways to make one."""
+"""A compiled model, as a module of PyTorch."""
 
 import os
-from typing import Any, Literal
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
 
 import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from stillrun import _C
 
-Linear = Literal["auto", "blas"]
+
+@dataclass(frozen=True)
+class Stats:
+    """What a model has done since it was made, and the memory that it holds now."""
+
+    calls: int
+    plan_hits: int
+    plan_misses: int
+    plans: int
+    plan_bytes: int
+    arena_bytes: int
+    weight_bytes: int
 
 
-class Model(_C.Caller):
-    """A compiled model. Call it as you would the original, from any number of threads.
-
-    The original's other exported methods are attributes of it.
-    """
+class StandIn:
+    """What TorchScript sees of a model: a module whose methods call it. It is made when first asked for."""
 
     def __init__(self, engine: _C.Engine) -> None:
+        self.engine = engine
+
+    @cached_property
+    def module(self) -> Any:
+        return torch.jit._recursive.wrap_cpp_module(self.engine.stand_in())
+
+
+class Method(_C.Caller):
+    """One method of a model."""
+
+    def __init__(self, stand_in: StandIn, name: str) -> None:
+        self._stand_in, self._name = stand_in, name
+        stand_in.engine.bind(self, name)
+
+    def _call_slowly(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._stand_in.module._c._get_method(self._name)(*args, **kwargs)  # which a trace records
+
+
+class Model(_C.Caller, torch.jit.ScriptModule):
+    """A compiled model. Call it as you would the original, from any number of threads.
+
+    It is an `nn.Module` with no parameters, and the original's other exported methods are attributes of it.
+    """
+
+    # Scripting or tracing a parent takes a ScriptModule as it is, by its `_c`, and so leaves the parent unchanged.
+    _disable_script_meta = True
+
+    def __init__(self, engine: _C.Engine) -> None:
+        torch.jit.ScriptModule.__init__(self)
+        self.training = False
         self._engine = engine
+        self._stand_in = StandIn(engine)
         engine.bind(self, "forward")
+        self.forward = Method(self._stand_in, "forward")
         for name in engine.methods():
-            if not hasattr(Model, name):
-                method = _C.Caller()
-                engine.bind(method, name)
-                setattr(self, name, method)
+            if name not in dir(self):
+                setattr(self, name, Method(self._stand_in, name))
 
     @property
     def handle(self) -> torch.ScriptObject:
@@ -34,30 +76,53 @@ class Model(_C.Caller):
         """Tell what a call with these arguments does. It runs on copies, so it changes no argument and no state."""
         return self._engine.explain(args, kwargs)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model, its current state and its options, for `stillrun.load` and for C++ on any CPU.
 
-def compile(
-    model: "torch.jit.ScriptModule | torch.jit.ScriptFunction[Any, Any]",
-    *,
-    linear: Linear = "auto",
-    debug: bool = False,
-) -> Model:
-    """Compile a scripted or traced module or function. Later edits to it do not reach the result.
+        `path` has the old contents or the new, never a part.
+        """
+        self._engine.save(os.fspath(path))
 
-    `linear="blas"` sends every matrix product to ATen's BLAS. `debug=True` poisons dead memory and checks guards
-    between values, which is slow.
-    """
-    if isinstance(model, torch.jit.ScriptModule):
-        return Model(_C.Engine.from_module(model._c, linear, debug))
-    if isinstance(model, torch.jit.ScriptFunction):
-        return Model(_C.Engine.from_function(model, linear, debug))
-    raise TypeError(
-        f"stillrun: compile takes the result of torch.jit.script or torch.jit.trace, but got {type(model).__name__}"
-    )
+    def stats(self) -> Stats:
+        """Count calls, plans and bytes."""
+        stats = self._engine.stats()
+        return Stats(*(getattr(stats, field.name) for field in fields(Stats)))
+
+    def trim(self) -> None:
+        """Give the memory of plans and idle frames back to the system. Calls may be running."""
+        self._engine.trim()
+
+    # A call skips nn.Module's, which takes longer than a small model, until there is a hook for it to run.
+
+    def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> RemovableHandle:
+        _C.Engine.divert(self)
+        return super().register_forward_pre_hook(*args, **kwargs)
+
+    def register_forward_hook(self, *args: Any, **kwargs: Any) -> RemovableHandle:
+        _C.Engine.divert(self)
+        return super().register_forward_hook(*args, **kwargs)
+
+    def _call_slowly(self, /, *args: Any, **kwargs: Any) -> Any:
+        return nn.Module.__call__(self, *args, **kwargs)
+
+    @property
+    def _c(self) -> Any:
+        return self._stand_in.module._c
+
+    @property
+    def _concrete_type(self) -> Any:
+        return self._stand_in.module._concrete_type
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpickle, (self._engine.to_bytes(),)
+
+    def __copy__(self) -> "Model":
+        return Model(self._engine)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        return Model(self._engine.clone())
 
 
-def load(path: str | os.PathLike[str], *, linear: Linear = "auto", debug: bool = False) -> Model:
-    """Compile an archive that `torch.jit.save` wrote, with the options of `compile`.
-
-    Such a file is code, so load only what you trust.
-    """
-    return Model(_C.Engine.from_file(os.fspath(path), linear, debug))
+def unpickle(archive: bytes) -> Model:
+    """Stored pickles name this function, so it keeps its name and its place."""
+    return Model(_C.Engine.from_bytes(archive))

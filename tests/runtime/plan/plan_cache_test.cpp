@@ -18,7 +18,7 @@ bool holds(PlanCache& cache, Position start, Position end) {
 }
 
 TEST(PlanCache, DropsTheLeastRecentlyFoundPlanOfAFullSegment) {
-  PlanCache cache(2);
+  PlanCache cache(2, 100);
   add(cache, 0, 1);
   add(cache, 0, 2);
   EXPECT_TRUE(holds(cache, 0, 1));

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
-#include <string_view>
 
 namespace stillrun {
 
@@ -11,12 +11,14 @@ enum class Linear : uint8_t {
   Blas,  ///< ATen's BLAS always.
 };
 
-/// Reads "auto" or "blas".
-Linear parse_linear(std::string_view name);
-
+/// Each limit holds for each method of a model.
 struct Options {
   Linear linear = Linear::Auto;
   bool debug = false;  ///< Poisons dead arena bytes and checks guards between values. Slow.
+
+  size_t max_plans = 128;  ///< For each segment. A call with a new signature is compared with each of them.
+  size_t max_plan_bytes = size_t{256} << 20;
+  size_t max_idle_arena_bytes = size_t{256} << 20;  ///< Of the arenas kept between calls.
 };
 
 }  // namespace stillrun

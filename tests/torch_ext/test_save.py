@@ -1,0 +1,109 @@
+"""The file that `save` writes, and those that earlier releases wrote."""
+
+import os
+import pickle
+import resource
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import stillrun
+from benchmarks.workloads import mlp
+from eager import assert_agree, assert_same, kernels, randn
+
+STORED = Path(__file__).with_name("stored")
+
+
+@pytest.fixture
+def model():
+    return mlp(64, 96, 3).eval()
+
+
+@pytest.fixture
+def fast(model):
+    fast = stillrun.compile(torch.jit.script(model))
+    fast(*randn((2, 64)))  # which packs the weights
+    return fast
+
+
+def test_the_file_holds_the_source_weights_bit_for_bit(model, fast, tmp_path):
+    fast.save(tmp_path / "model.pt")
+    stored = torch.jit.load(tmp_path / "model.pt").state_dict()
+    assert all(torch.equal(stored[name], weight) for name, weight in model.state_dict().items())
+    assert_agree(fast, model, [randn((2, 64))])
+
+
+def test_the_file_runs_on_another_instruction_set(model, fast, tmp_path):
+    fast.save(tmp_path / "model.pt")
+    code = "import stillrun, torch; torch.save(stillrun.load('model.pt')(torch.ones(2, 64)), 'y.pt')"
+    subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, env=os.environ | {"ATEN_CPU_CAPABILITY": "default"}, check=True
+    )
+    assert_same(torch.load(tmp_path / "y.pt"), model(torch.ones(2, 64)))
+
+
+def test_an_option_of_load_replaces_only_that_one(model, tmp_path):
+    stillrun.compile(torch.jit.script(model), linear="blas", max_plans=0).save(tmp_path / "model.pt")
+    loaded = stillrun.load(tmp_path / "model.pt", max_plans=5)
+    assert "blas" in kernels(loaded.explain(*randn((2, 64))))
+    assert loaded.stats().plans == 1
+
+
+def test_a_write_that_fails_half_way_leaves_the_old_file(fast, tmp_path):
+    path = tmp_path / "model.pt"
+    path.write_text("old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(RuntimeError, match=r"model\.pt.*too large"):
+            fast.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
+
+
+def test_saving_over_a_link_keeps_the_link_and_the_permissions(model, fast, tmp_path):
+    real, link = tmp_path / "real.pt", tmp_path / "link.pt"
+    real.touch(0o600)
+    link.symlink_to(real)
+    fast.save(link)
+    assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o600
+    assert_agree(stillrun.load(real), model, [randn((2, 64))])
+
+
+@pytest.mark.parametrize(("name", "cause"), [("absent/model.pt", "No such file"), (".", "directory")])
+def test_a_path_that_cannot_be_written_is_named(fast, tmp_path, name, cause):
+    with pytest.raises(RuntimeError, match=cause):
+        fast.save(tmp_path / name)
+
+
+def test_a_file_of_a_later_version_is_refused(fast, tmp_path):
+    fast.save(tmp_path / "now.pt")
+    with zipfile.ZipFile(tmp_path / "now.pt") as now, zipfile.ZipFile(tmp_path / "later.pt", "w") as later:
+        for name in now.namelist():
+            later.writestr(name, "2" if name.endswith("stillrun.version") else now.read(name))
+    with pytest.raises(RuntimeError, match="version 2"):
+        stillrun.load(tmp_path / "later.pt")
+
+
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("v1.pt", stillrun.load),
+        ("v1.pickle", lambda path: pickle.loads(path.read_bytes())),
+        ("v1_parent.pt", torch.jit.load),
+    ],
+)
+def test_version_1_opens_with_its_weights_state_and_options(name, read):
+    """The model adds `x @ [[1, 2], [3, 4]]` to a running total, was called once on ones, and has `linear="blas"`."""
+    stored = read(STORED / name)
+    assert stored(torch.tensor([[1.0, 0.0]])).tolist() == [[5, 8]]
+    if isinstance(stored, stillrun.Model):
+        assert "blas" in kernels(stored.explain(torch.ones(1, 2)))
