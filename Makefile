@@ -4,12 +4,15 @@
 #   make test       run the C++ and the Python tests
 #   make build      build the Python package and install it in .venv, editable
 #   make bench      time every workload beside every peer; ARGS="--help" lists the options
+#   make soak       run the soak tests in full, and print their figures
+#   make installs   install the wheel, the sdist and the repository into fresh environments, and run a model in each
+#   make ray        score a data set on Ray actors, in a network namespace with loopback alone
 #   make sanitize   run the C++ tests under ASan and UBSan, and the concurrency tests under TSan
 #   make lint       run clang-format, clang-tidy, ruff and mypy
 #   make format     rewrite the code as `make lint` wants it
 
 # The Python that creates .venv, and pip's arguments for the torch that goes in it: a requirement with any
-# --index-url, or a wheel. Both count only when .venv is created.
+# --index-url, or a wheel. Both count only when an environment is created.
 PYTHON ?= python3
 TORCH ?= $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 
@@ -26,15 +29,13 @@ CONFIGURE := $(CMAKE) -S . -G Ninja -C cmake/host.cmake -DPython_EXECUTABLE="$(B
 CTEST := "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: demo test build extension bench sanitize lint format
+.PHONY: demo test build extension cxx-tests bench soak installs ray sanitize lint format
 .NOTPARALLEL:
 
 demo: build .venv/.extra-bench
 	$(RUN) benchmarks small --runners builtin --seconds 1 --explain deep_wide_b1 --json build/demo.json
 
-test: build .venv/.extra-test
-	$(CONFIGURE) -B build/cmake
-	$(CMAKE) --build build/cmake
+test: cxx-tests .venv/.extra-test
 	$(CTEST) build/cmake
 	$(RUN) pytest $(ARGS)
 
@@ -43,8 +44,24 @@ build: extension .venv/.editable
 extension: .venv/.tools
 	"$(BIN)/python" setup.py --quiet build_ext --inplace
 
+cxx-tests: build
+	$(CONFIGURE) -B build/cmake
+	$(CMAKE) --build build/cmake
+
 bench: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained
 	$(RUN) benchmarks $(ARGS)
+
+soak: cxx-tests .venv/.extra-test
+	STILLRUN_SOAK=full build/cmake/runtime_tests --gtest_filter='Concurrency.Soak*'
+	STILLRUN_SOAK=full $(RUN) pytest --quiet --capture=no tests/soak
+
+installs: .venv/.extra-installs
+	bash .ci/installs "$(BIN)/python" $(TORCH)
+
+# Ray probes the network when it starts. Only root may make a network namespace without one for users around it.
+ray: build .venv/.extra-ray
+	RAY_USAGE_STATS_ENABLED=0 PYTHONPATH=tests unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user) \
+	  sh -c 'PATH="$$PATH:/usr/sbin" ip link set lo up && exec "$$@"' sh $(RUN) soak.ray_scores
 
 sanitize: .venv/.tools
 	$(CONFIGURE) -B build/asan -DSTILLRUN_PYTHON=OFF -DSTILLRUN_SANITIZE=address,undefined

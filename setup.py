@@ -4,6 +4,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 from subprocess import check_call
+from tempfile import TemporaryDirectory
 
 import cmake
 import ninja
@@ -11,18 +12,28 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-BUILD = ROOT / "build" / "cmake"  # `make test` builds here too, so nothing compiles twice
+BUILD = ROOT / "build"
 CMAKE = Path(cmake.CMAKE_BIN_DIR, "cmake")
 NINJA = Path(ninja.BIN_DIR, "ninja")
 
 
 class BuildWithCMake(build_ext):
     def run(self) -> None:
+        if self.inplace and CMAKE.resolve().is_relative_to((ROOT / ".venv").resolve()):
+            self.build_in(BUILD / "cmake")  # `make test` builds here too, so nothing compiles twice.
+            return
+        # Any other build has its own torch and tools, which pip may delete afterwards, so it must leave no trace.
+        # At the same depth as build/cmake, it has the same relative paths, and so the same entries in ccache.
+        BUILD.mkdir(exist_ok=True)
+        with TemporaryDirectory(dir=BUILD) as folder:
+            self.build_in(Path(folder))
+
+    def build_in(self, folder: Path) -> None:
         prefix = ROOT / "torch_ext" if self.inplace else Path(self.build_lib).resolve()
         tools = [f"-DCMAKE_MAKE_PROGRAM={NINJA}", f"-DPython_EXECUTABLE={sys.executable}"]
-        check_call([CMAKE, "-S", ROOT, "-B", BUILD, "-G", "Ninja", "-C", ROOT / "cmake" / "host.cmake", *tools])
-        check_call([CMAKE, "--build", BUILD, "--target", "stillrun_python"])
-        check_call([CMAKE, "--install", BUILD, "--component", "python", "--prefix", prefix])
+        check_call([CMAKE, "-S", ROOT, "-B", folder, "-G", "Ninja", "-C", ROOT / "cmake" / "host.cmake", *tools])
+        check_call([CMAKE, "--build", folder, "--target", "stillrun_python"])
+        check_call([CMAKE, "--install", folder, "--component", "python", "--prefix", prefix])
 
 
 setup(
