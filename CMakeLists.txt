@@ -56,6 +56,7 @@ add_subdirectory(ops/kernels)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ops/*.cpp runtime/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/ops/kernels/")
 add_library(stillrun SHARED ${sources} torch_ext/library.cpp)
+add_library(stillrun::stillrun ALIAS stillrun)
 target_link_libraries(stillrun PUBLIC libtorch PRIVATE stillrun_kernels)
 target_link_options(stillrun PRIVATE LINKER:-Bsymbolic-functions)
 target_precompile_headers(stillrun PRIVATE
@@ -67,23 +68,30 @@ if(STILLRUN_SANITIZE MATCHES "undefined")
   set_source_files_properties(runtime/graph/importer.cpp runtime/graph/modules.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=vptr)
 endif()
 
+include(cmake/package.cmake)
+
 if(STILLRUN_PYTHON)
   Python_add_library(stillrun_python MODULE WITH_SOABI torch_ext/module.cpp torch_ext/caller.cpp)
   target_link_libraries(stillrun_python PRIVATE stillrun torch_python)
   set_target_properties(stillrun_python PROPERTIES OUTPUT_NAME _C CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
-  install(TARGETS stillrun stillrun_python LIBRARY DESTINATION stillrun COMPONENT python)
+  install(TARGETS stillrun stillrun_python LIBRARY DESTINATION stillrun COMPONENT python EXCLUDE_FROM_ALL)
 
   # Python reads this before it loads the module, which another torch could crash.
   execute_process(
     COMMAND ${Python_EXECUTABLE} -c "import importlib.metadata as m; print(m.version('torch'), end='')"
     OUTPUT_FILE ${PROJECT_BINARY_DIR}/torch_version.txt COMMAND_ERROR_IS_FATAL ANY)
-  install(FILES ${PROJECT_BINARY_DIR}/torch_version.txt DESTINATION stillrun COMPONENT python)
+  install(FILES ${PROJECT_BINARY_DIR}/torch_version.txt DESTINATION stillrun COMPONENT python EXCLUDE_FROM_ALL)
 endif()
 
 if(STILLRUN_TESTS)
   file(GLOB_RECURSE tests CONFIGURE_DEPENDS tests/*.cpp)
-  list(FILTER tests EXCLUDE REGEX "/tests/ops/kernels/")
+  list(FILTER tests EXCLUDE REGEX "/tests/(ops/kernels|embedding)/")
   add_executable(runtime_tests ${tests})
   target_link_libraries(runtime_tests PRIVATE stillrun GTest::gtest_main)
   add_test(NAME runtime_tests COMMAND runtime_tests)
+
+  # These programs build against the installed package. This target only gives clang-tidy their compile commands.
+  file(GLOB_RECURSE consumers CONFIGURE_DEPENDS benchmarks/serving/*.cpp examples/server/*.cpp tests/embedding/*.cpp)
+  add_library(consumers OBJECT EXCLUDE_FROM_ALL ${consumers})
+  target_link_libraries(consumers PRIVATE libtorch)
 endif()

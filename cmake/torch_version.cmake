@@ -1,0 +1,12 @@
+# Sets `result` to the release of the LibTorch in `folder`, such as 2.15.0, or to nothing if there is none.
+function(stillrun_torch_version folder result)
+  set(parts "")
+  foreach(header torch/headeronly/version.h torch/csrc/api/include/torch/version.h)
+    if(parts STREQUAL "" AND EXISTS "${folder}/include/${header}")
+      file(STRINGS "${folder}/include/${header}" parts REGEX "^#define TORCH_VERSION_(MAJOR|MINOR|PATCH) ")
+    endif()
+  endforeach()
+  list(TRANSFORM parts REPLACE "[^0-9]" "")
+  list(JOIN parts . version)
+  set(${result} "${version}" PARENT_SCOPE)
+endfunction()

@@ -1,0 +1,290 @@
+"""The example server, built against the installed package and driven on loopback."""
+
+import gzip
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+from pathlib import Path
+
+import pytest
+import torch
+from torch import Tensor, nn
+
+import stillrun
+from benchmarks.serving.programs import as_input, run, server_program, serving
+
+pytestmark = pytest.mark.skipif(
+    not all(Path("/usr/include", header).exists() for header in ("httplib.h", "nlohmann/json.hpp")),
+    reason="needs libcpp-httplib-dev and nlohmann-json3-dev",
+)
+
+INFER = "/v2/models/ranker/infer"
+MAX_BODY = 1 << 20
+
+
+class Ranker(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.items, self.head = nn.Embedding(10, 4), nn.Linear(4, 3)
+
+    def forward(self, dense: Tensor, ids: Tensor, scale: float = 1.0) -> Tensor:
+        if scale < 0:
+            raise ValueError("the scale is negative")
+        return self.head(dense + self.items(ids)) * scale
+
+
+class Echo(nn.Module):
+    def forward(self, x: Tensor, count: int | None = None):
+        return x, [x.t(), x.t()], {"rank": x.dim()}, count, "text"
+
+
+@pytest.fixture(scope="module")
+def ranker():
+    torch.manual_seed(0)
+    return Ranker().eval().requires_grad_(False)
+
+
+@pytest.fixture(scope="module")
+def model_file(ranker, tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "ranker.pt"
+    stillrun.compile(torch.jit.script(ranker)).save(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def server(model_file):
+    with serving(model_file, "--max-body", str(MAX_BODY)) as server:
+        yield server
+
+
+@pytest.fixture
+def connection(server):
+    with connect(server) as connection:
+        yield connection
+
+
+@pytest.fixture(scope="module")
+def echo(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "file.pt"
+    stillrun.compile(torch.jit.script(Echo().eval())).save(path)
+    with serving(path, "--name", "echo") as server:
+
+        def post(*inputs, **members):
+            with connect(server) as connection:
+                return ask(connection, "/v2/models/echo/infer", {"inputs": inputs, **members})
+
+        yield post
+
+
+def connect(server):
+    return closing(HTTPConnection(server.host, server.port, timeout=30))
+
+
+def ask(connection, route, body=None, headers=None):
+    """Gives the status and the body, which must be strict JSON in UTF-8."""
+    body = json.dumps(body) if isinstance(body, dict) else body
+    connection.request("GET" if body is None else "POST", route, body, headers or {})
+    response = connection.getresponse()
+    assert response.getheader("Content-Type") == "application/json"
+    return response.status, json.loads(response.read().decode(), parse_constant=pytest.fail)
+
+
+def check_answer(connection, ranker, rows=2, headers=None):
+    dense, ids = torch.randn(rows, 4), torch.randint(10, (rows,))
+    status, answer = ask(connection, INFER, {"inputs": [as_input("ids", ids), as_input("dense", dense)]}, headers)
+    assert status == 200, answer
+    (output,) = answer["outputs"]
+    assert (output["name"], output["datatype"]) == ("output", "FP32")
+    torch.testing.assert_close(torch.tensor(output["data"]).view(output["shape"]), ranker(dense, ids))
+
+
+def spell(name, datatype, shape, data):
+    return {"name": name, "datatype": datatype, "shape": shape, "data": data}
+
+
+DENSE = spell("dense", "FP32", [1, 4], [1, 2, 3, 4.5])
+IDS = spell("ids", "INT64", [1], [7])
+
+
+def with_dense(**changes):
+    return {"inputs": [DENSE | changes, IDS]}
+
+
+def with_ids(**changes):
+    return {"inputs": [DENSE, IDS | changes]}
+
+
+@pytest.mark.parametrize("rows", [0, 1, 33])
+def test_answers_match_eager(connection, ranker, rows):
+    check_answer(connection, ranker, rows)
+
+
+def test_nested_data_a_number_argument_and_the_id(connection, ranker):
+    inputs = [DENSE | {"data": [DENSE["data"]]}, IDS, spell("scale", "FP64", [1], [0.25])]
+    name = 'é\\"' + "[" * 100
+    status, answer = ask(connection, INFER, {"id": name, "inputs": inputs})
+    assert (status, answer["id"], answer["model_name"]) == (200, name, "ranker")
+    expected = ranker(torch.tensor([DENSE["data"]]), torch.tensor(IDS["data"]), 0.25)
+    torch.testing.assert_close(torch.tensor([answer["outputs"][0]["data"]]), expected)
+
+
+def test_a_large_body_with_the_content_type_of_curl(connection, ranker):
+    check_answer(connection, ranker, 1000, {"Content-Type": "application/x-www-form-urlencoded"})
+
+
+def test_concurrent_clients_with_bad_requests_between(server, ranker):
+    def client(index):
+        with connect(server) as connection:
+            for request in range(50):
+                check_answer(connection, ranker, 1 + (index + request) % 9)
+                if request % 5 == 0:
+                    assert ask(connection, INFER, with_ids(data=[10]))[0] == 400
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(client, range(16)))
+
+
+def test_ready_and_live(connection):
+    assert ask(connection, "/v2/health/live") == (200, {"live": True})
+    assert ask(connection, "/v2/health/ready") == (200, {"ready": True})
+    assert ask(connection, "/v2/models/ranker/ready") == (200, {"name": "ranker", "ready": True})
+
+
+def test_other_models_and_routes_are_not_found(connection, ranker):
+    assert ask(connection, "/v2/models/other/ready") == (404, {"error": "unknown model 'other'"})
+    assert ask(connection, "/v2/models/%22%FF/infer", with_ids()) == (404, {"error": "unknown model '\"\ufffd'"})
+    assert ask(connection, "/v1") == (404, {"error": "unknown route"})
+    check_answer(connection, ranker)
+
+
+BAD_REQUESTS = {
+    "empty body": (b"", "malformed JSON"),
+    "cut short": (b'{"inputs": [', "malformed JSON"),
+    "not UTF-8": (b'{"id": "\xff\xfe"}', "malformed JSON"),
+    "number beyond a double": (b"[1e999]", "malformed JSON"),
+    "deep arrays": (b"[" * 400_000 + b"]" * 400_000, "nested more than"),
+    "deep objects": (b'{"a":' * 100_000, "nested more than"),
+    "not an object": (b"[1]", "the array 'inputs'"),
+    "no inputs": ({}, "the array 'inputs'"),
+    "input that is no object": ({"inputs": [3]}, "the string 'name'"),
+    "id that is no string": (with_ids() | {"id": 3}, "the string 'id'"),
+    "unknown datatype": (with_dense(datatype="FP8"), "input 'dense': unknown datatype \"FP8\""),
+    "no shape": (with_dense(shape=None), "the array 'shape'"),
+    "negative size": (with_dense(shape=[-1, -4]), "-1, which is not a size"),
+    "fractional size": (with_dense(shape=[1.5, 4]), "1.5, which is not a size"),
+    "size beyond int64": (with_dense(shape=[2**63]), "not a size"),
+    "overflowing shape": (with_dense(shape=[2**62 + 1, 4]), "overflows"),
+    "overflowing empty shape": (with_dense(shape=[0, 2**62, 2**62], data=[]), "overflows"),
+    "huge shape": (with_dense(shape=[2**40, 4]), "but the data has 4"),
+    "too many dimensions": (with_dense(shape=[1] * 1000 + [4]), "dimensions"),
+    "too little data": (with_dense(data=[1, 2, 3]), "has 4 elements, but the data has 3"),
+    "too much data": (with_dense(data=[1] * 5), "has 4 elements, but the data has 5"),
+    "ragged data": (with_dense(shape=[2, 2], data=[[1, 2, 3], [4]]), "not nested like the shape"),
+    "half nested data": (with_dense(shape=[2, 2], data=[[1, 2], 3]), "not nested like the shape"),
+    "data nested too far": (with_dense(data=[[[1], [2], [3], [4]]]), "[1], which does not fit FP32"),
+    "text for a float": (with_dense(data=[1, 2, 3, "é" * 99]), "does not fit FP32"),
+    "null for a float": (with_dense(data=[1, 2, 3, None]), "does not fit FP32"),
+    "float out of range": (with_dense(data=[1, 2, 3, 1e39]), "does not fit FP32"),
+    "fraction for an int": (with_ids(data=[1.5]), "1.5, which does not fit INT64"),
+    "bool for an int": (with_ids(data=[True]), "does not fit INT64"),
+    "int out of range": (with_ids(data=[2**63]), "does not fit INT64"),
+    "negative for unsigned": (with_ids(datatype="UINT8", data=[-1]), "does not fit UINT8"),
+    "int for a bool": (with_ids(datatype="BOOL", data=[1]), "does not fit BOOL"),
+    "unknown input": (with_ids(name='"\\\n'), "unknown input '\"\\\n'"),
+    "repeated input": ({"inputs": [DENSE, IDS, IDS]}, "repeated input 'ids'"),
+    "missing input": ({"inputs": [DENSE]}, "'ids' is missing"),
+    "many numbers for one": ({"inputs": [DENSE, IDS, DENSE | {"name": "scale"}]}, "takes one float"),
+    "bool for a number": ({"inputs": [DENSE, IDS, spell("scale", "BOOL", [], [True])]}, "must be float"),
+    "unknown output": (with_ids() | {"outputs": [{"name": "y"}]}, "unknown output 'y'"),
+    "repeated output": (with_ids() | {"outputs": [{"name": "output"}] * 2}, "repeated output"),
+    "shape that the model refuses": (with_dense(shape=[1, 3], data=[1, 2, 3]), "must match the size"),
+    "index that the model refuses": (with_ids(data=[10]), "out of range"),
+    "raise in the model": ({"inputs": [DENSE, IDS, spell("scale", "FP32", [], [-1])]}, "the scale is negative"),
+}
+
+
+@pytest.mark.parametrize("case", BAD_REQUESTS)
+def test_a_bad_request_gets_its_cause_and_spoils_nothing(connection, ranker, case):
+    body, cause = BAD_REQUESTS[case]
+    status, answer = ask(connection, INFER, body)
+    assert status == 400
+    assert cause in answer["error"]
+    assert "frame #" not in answer["error"]
+    check_answer(connection, ranker)
+
+
+def test_a_multipart_form_is_refused(connection, ranker):
+    body = b'--cut\r\nContent-Disposition: form-data; name="a"\r\n\r\n{}\r\n--cut--\r\n'
+    status, answer = ask(connection, INFER, body, {"Content-Type": "multipart/form-data; boundary=cut"})
+    assert status == 400
+    assert "multipart" in answer["error"]
+    check_answer(connection, ranker)
+
+
+@pytest.mark.parametrize("encoding", ["plain", "chunked", "gzip"])
+def test_the_limit_on_the_body(connection, ranker, encoding):
+    def post(size):
+        body = json.dumps(with_ids()).encode().ljust(size)
+        if encoding == "gzip":
+            return ask(connection, INFER, gzip.compress(body), {"Content-Encoding": "gzip"})
+        return ask(connection, INFER, iter([body]) if encoding == "chunked" else body)
+
+    assert post(MAX_BODY)[0] == 200
+    for size in (MAX_BODY + 1, 3 * MAX_BODY):
+        assert post(size) == (413, {"error": f"the body is larger than {MAX_BODY} bytes"})
+        check_answer(connection, ranker)
+
+
+def test_containers_are_flattened(echo):
+    _, answer = echo(spell("x", "INT32", [2, 2], [1, 2, 3, 4]), spell("count", "INT8", [1], [5]))
+    assert answer["outputs"] == [
+        spell("output.0", "INT32", [2, 2], [1, 2, 3, 4]),
+        spell("output.1.0", "INT32", [2, 2], [1, 3, 2, 4]),
+        spell("output.1.1", "INT32", [2, 2], [1, 3, 2, 4]),
+        spell("output.2.rank", "INT64", [], [2]),
+        spell("output.3", "INT64", [], [5]),
+        spell("output.4", "BYTES", [], ["text"]),
+    ]
+
+
+def test_only_requested_outputs_come_back_in_their_order(echo):
+    names = ["output.2.rank", "output.0"]
+    _, answer = echo(spell("x", "FP32", [], [1]), outputs=[{"name": name} for name in names])
+    assert [output["name"] for output in answer["outputs"]] == names
+
+
+EXTREMES = {
+    "BOOL": [True, False],
+    **{f"INT{bits}": [-(2 ** (bits - 1)), 2 ** (bits - 1) - 1] for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": [0, 2**bits - 1] for bits in (8, 16, 32, 64)},
+    **{name: [-0.375, "NaN", "Infinity", "-Infinity"] for name in ("FP16", "BF16", "FP32")},
+    "FP64": [math.pi, 1e308, "NaN"],
+}
+
+
+@pytest.mark.parametrize("datatype", EXTREMES)
+def test_each_datatype_comes_back_unchanged(echo, datatype):
+    x = spell("x", datatype, [len(EXTREMES[datatype])], EXTREMES[datatype])
+    assert echo(x)[1]["outputs"][0] == x | {"name": "output.0"}
+
+
+def test_it_listens_on_loopback_and_holds_no_python(server):
+    assert server.host == "127.0.0.1"
+    maps = Path(f"/proc/{server.pid}/maps").read_text()
+    assert "serving/prefix/" in maps
+    assert "libpython" not in maps
+    assert "libtorch_python" not in maps
+
+
+def test_what_stops_it_from_starting(server, model_file):
+    for arguments, cause in [
+        ([], "usage"),
+        ([model_file, "--port", "65536"], "usage"),
+        ([model_file, "--threads", "0"], "usage"),
+        ([model_file.with_name("absent.pt"), "--port", "0"], "cannot open"),
+        ([model_file, "--port", str(server.port)], "cannot listen"),
+    ]:
+        with pytest.raises(RuntimeError, match=cause):
+            run("timeout", "30", server_program(), *arguments)
