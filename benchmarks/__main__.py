@@ -22,7 +22,7 @@ GROUP_OF = {workload: group for group, workloads in GROUPS.items() for workload 
 USUAL = ["small", "further", "large", SHAPES]
 
 # The compiled peers are made for one shape.
-SHAPES_RUNNERS = (*OURS, "eager")
+SHAPES_RUNNERS = ("stillrun", "stillrun-blas", "eager")
 
 
 def select(names: Sequence[str], known: Iterable[str], groups: Mapping[str, Iterable[str]]) -> list[str]:

@@ -34,6 +34,28 @@ def ours(model: nn.Module, args: tuple[Tensor, ...], linear: Literal["auto", "bl
     return Call(stillrun.compile(torchscript(model, args), linear=linear), args)
 
 
+def ours_exported(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
+    import stillrun
+
+    return Call(stillrun.compile(torch.export.export(model, args)), args)
+
+
+def dynamo(model: nn.Module, args: tuple[Tensor, ...], backend: str, freeze: bool) -> Call:
+    from torch._inductor import config
+
+    # Dynamo keeps its graphs with the code of a function, and tries each in turn. So each runner gets code of its own.
+    def forward(*inputs: Tensor) -> Any:
+        return model(*inputs)
+
+    forward.__code__ = forward.__code__.replace(co_name=f"forward_{id(model)}")
+    options: Any = {"freeze": freeze} if backend == "stillrun" else None
+    compiled = torch.compile(forward, backend=backend, options=options, dynamic=False, fullgraph=True)
+    # Dynamo reads Inductor's setting too, when the first call compiles.
+    with torch.inference_mode(), config.patch(freezing=freeze and backend == "inductor"):
+        compiled(*args)
+    return Call(compiled, args)
+
+
 def eager(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
     return Call(model, args)
 
@@ -70,9 +92,10 @@ def onnx_runtime(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
     return Call(session.run, ([slot.name for slot in session.get_outputs()], feed))
 
 
-OURS: dict[str, Runner] = {
+DIRECT: dict[str, Runner] = {
     "stillrun": partial(ours, linear="auto"),
     "stillrun-blas": partial(ours, linear="blas"),
+    "stillrun-export": ours_exported,
 }
 TORCH_PEERS: dict[str, Runner] = {
     "eager": eager,
@@ -85,5 +108,17 @@ COMPILED_PEERS: dict[str, Runner] = {
     "aoti-frozen": partial(aot_inductor, freezing=True),
     "onnxruntime": onnx_runtime,
 }
-RUNNERS = OURS | TORCH_PEERS | COMPILED_PEERS
-RUNNER_GROUPS = {"builtin": OURS | TORCH_PEERS, "peers": TORCH_PEERS | COMPILED_PEERS, "compiled": COMPILED_PEERS}
+BACKENDS: dict[str, Runner] = {
+    "stillrun-backend": partial(dynamo, backend="stillrun", freeze=False),
+    "stillrun-backend-frozen": partial(dynamo, backend="stillrun", freeze=True),
+    "inductor": partial(dynamo, backend="inductor", freeze=False),
+    "inductor-frozen": partial(dynamo, backend="inductor", freeze=True),
+}
+RUNNERS = DIRECT | TORCH_PEERS | COMPILED_PEERS | BACKENDS
+OURS = {name for name in RUNNERS if name.startswith("stillrun")}
+RUNNER_GROUPS = {
+    "builtin": DIRECT | TORCH_PEERS,
+    "backends": BACKENDS,
+    "peers": TORCH_PEERS | COMPILED_PEERS,
+    "compiled": COMPILED_PEERS,
+}

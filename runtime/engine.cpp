@@ -1,6 +1,7 @@
 #include "runtime/engine.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/class_type.h>
 #include <c10/util/ScopeExit.h>
 #include <malloc.h>
 
@@ -62,6 +63,11 @@ std::vector<std::string> Engine::method_names() const {
     names.push_back(method.schema.name());
   }
   return names;
+}
+
+std::optional<std::string> Engine::text(const std::string& attribute) const {
+  const c10::IValue value = module_->type()->hasAttribute(attribute) ? module_->getAttr(attribute) : c10::IValue();
+  return value.isString() ? std::optional(value.toStringRef()) : std::nullopt;
 }
 
 const Method* Engine::find_method(std::string_view name) const {

@@ -30,6 +30,9 @@ class Engine {
   const Options& options() const { return options_; }
   std::vector<std::string> method_names() const;
 
+  /// The module's attribute of that name, if it has one and that is a string.
+  std::optional<std::string> text(const std::string& attribute) const;
+
   /// Null if there is none of that name.
   const Method* find_method(std::string_view name) const;
 

@@ -36,6 +36,17 @@ class Raised:
     message: str
 
 
+class Lambda(nn.Module):
+    """A function as a module, which torch.export needs."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any) -> Any:
+        return self.function(*args)
+
+
 def leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Each leaf with its path. A container also yields its own kind, with its length or keys."""
     if isinstance(value, dict):

@@ -57,6 +57,7 @@ void add_stats(py::module_& module) {
       .def_readonly("weight_bytes", &Stats::weight_bytes);
 }
 
+using TypedValues = std::map<std::string, std::pair<py::object, c10::TypePtr>>;
 using EnginePtr = std::shared_ptr<Engine>;
 
 EnginePtr make_engine(const Archive& source, const Settings& settings) {
@@ -81,6 +82,14 @@ void add_engine(py::module_& module) {
                   translated([](const torch::jit::StrongFunctionPtr& source, const Settings& settings) {
                     return make_engine({module_calling(*source.function_)}, settings);
                   }))
+      .def_static("from_source",
+                  translated([](const std::string& source, const TypedValues& attributes, const Settings& settings) {
+                    std::map<std::string, c10::IValue> values;
+                    for (const auto& [name, typed] : attributes) {
+                      values[name] = torch::jit::toIValue(typed.first, typed.second);
+                    }
+                    return make_engine({define_module(source, values)}, settings);
+                  }))
       .def_static("from_file", translated([](const std::filesystem::path& path, const Settings& settings) {
                     return make_engine(read_archive(path), settings);
                   }))
@@ -100,6 +109,7 @@ void add_engine(py::module_& module) {
       .def("stats", [](const Engine& self) { return without_gil([&] { return self.stats(); }); })
       .def("trim", [](const Engine& self) { without_gil([&] { self.trim(); }); })
       .def("stand_in", translated([](const EnginePtr& self) { return stand_in(self); }))
+      .def("text", &Engine::text)
       .def("methods", &Engine::method_names)
       .def("bind", translated([](const EnginePtr& self, py::handle caller, const std::string& method) {
              bind_caller(caller, self, method);

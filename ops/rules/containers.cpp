@@ -5,9 +5,25 @@
 namespace stillrun::ops {
 
 void add_container_rules(Registry& registry) {
-  registry.add_dataless({"prim::ListConstruct", "prim::ListUnpack", "prim::TupleConstruct", "prim::TupleUnpack",
-                         "prim::TupleIndex", "prim::TupleSlice", "prim::DictConstruct", "prim::isinstance", "append",
-                         "extend", "insert", "pop", "reverse", "_set_item", "__getitem__", "len", "keys", "values",
+  registry.add_dataless({"prim::ListConstruct",
+                         "prim::ListUnpack",
+                         "prim::TupleConstruct",
+                         "prim::TupleUnpack",
+                         "prim::TupleIndex",
+                         "prim::TupleSlice",
+                         "prim::DictConstruct",
+                         "prim::isinstance",
+                         "append",
+                         "extend",
+                         "insert",
+                         "pop",
+                         "reverse",
+                         "_set_item",
+                         "__getitem__",
+                         "__contains__",
+                         "len",
+                         "keys",
+                         "values",
                          "items"});
 
   // Two arguments may be one tensor, which their stand-ins do not tell.

@@ -1,6 +1,7 @@
 #include "runtime/graph/code.h"
 
 #include <algorithm>
+#include <span>
 
 namespace stillrun {
 namespace {
@@ -109,8 +110,23 @@ class Flattener {
     return type->kind() == c10::TypeKind::IntType || std::ranges::any_of(type->containedTypes(), takes_integers);
   }
 
-  /// A number steers if it reaches an integer argument of a tensor operator, or a count of trips. A counter of a loop
-  /// or a number kept as state does not, since each of its values would need a plan.
+  /// Whether the code from `position` on reads `if a != constant: raise`. Then `a` has one value in all good calls.
+  bool is_guard(Position position) const {
+    const std::span<const Instruction> rest = std::span(code_.instructions).subspan(position);
+    const auto calls = [](const Instruction& instruction, c10::Symbol name) {
+      return instruction.op && instruction.op->name == name;
+    };
+    if (rest.size() < 3 || !calls(rest[0], c10::aten::ne) || !code_.registers[rest[0].inputs[1]].constant ||
+        rest[1].kind != Kind::Branch || rest[1].inputs[0] != rest[0].outputs[0]) {
+      return false;
+    }
+    const auto after_message = std::ranges::find_if(
+        rest.subspan(2), [](const Instruction& instruction) { return !instruction.op || !instruction.op->pure; });
+    return after_message != rest.end() && calls(*after_message, c10::prim::RaiseException);
+  }
+
+  /// A number steers if it reaches an integer argument of a tensor operator, a count of trips, or a guard. A counter of
+  /// a loop or a number kept as state does not, since each of its values would need a plan.
   void mark_steering() {
     std::vector<bool> steers(types_.size());
     std::vector<bool> varies(types_.size());
@@ -139,6 +155,8 @@ class Flattener {
         steers[instruction.inputs[1]] = true;
       } else if (instruction.kind == Kind::GetAttr) {
         varies[instruction.outputs[0]] = true;
+      } else if (is_guard(position)) {
+        steers[instruction.inputs[0]] = true;
       }
     }
     spread(steers, sources);

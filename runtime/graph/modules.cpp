@@ -1,8 +1,9 @@
-// Where modules come from and go to: memory, archives and functions.
+// Where modules come from and go to: memory, archives, functions and source text.
 
 #include <caffe2/serialize/inline_container.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/frontend/error_report.h>
+#include <torch/csrc/jit/frontend/resolver.h>
 #include <torch/csrc/jit/passes/inliner.h>
 #include <torch/csrc/jit/serialization/export.h>
 #include <torch/csrc/jit/serialization/import.h>
@@ -51,6 +52,13 @@ jit::Module empty_module(const std::string& name) {
   return module;
 }
 
+struct OperatorNamespaces : jit::Resolver {
+  std::shared_ptr<jit::SugaredValue> resolveValue(const std::string& name, jit::GraphFunction& /*caller*/,
+                                                  const jit::SourceRange& /*place*/) override {
+    return name.starts_with('_') ? std::make_shared<jit::BuiltinModule>(name.substr(1)) : nullptr;
+  }
+};
+
 }  // namespace
 
 ObjectPtr copy_module(const jit::Module& module) {
@@ -92,6 +100,15 @@ ObjectPtr module_calling(jit::Function& function) {
   jit::Inline(*graph);  // The functions that it calls need not outlive this call.
   add_method(module, graph, function.getSchema().cloneWithName("forward", ""));
   return module._ivalue();
+}
+
+ObjectPtr define_module(const std::string& source, const std::map<std::string, c10::IValue>& attributes) {
+  jit::Module module = empty_module("Program");
+  for (const auto& [name, value] : attributes) {
+    module.register_attribute(name, c10::unshapedType(value.type()), value);
+  }
+  module.define(source, std::make_shared<OperatorNamespaces>());
+  return copy_module(module);
 }
 
 ObjectPtr module_forwarding_to(const c10::IValue& callee, std::span<const c10::FunctionSchema> schemas) {

@@ -3,6 +3,7 @@
 // All that the runtime knows of TorchScript. The headers of `torch::jit` stay behind this one.
 
 #include <iosfwd>
+#include <map>
 #include <span>
 
 #include "runtime/graph/graph.h"
@@ -18,6 +19,10 @@ namespace stillrun {
 ObjectPtr copy_module(const torch::jit::Module& module);
 ObjectPtr load_module(std::istream& archive, const std::string& name);  ///< Errors call the archive `name`.
 ObjectPtr module_calling(torch::jit::Function& function);
+
+/// A module with these attributes and the methods in `source`, where `_NAMESPACE.name` is an operator. It has a copy
+/// of the attributes.
+ObjectPtr define_module(const std::string& source, const std::map<std::string, c10::IValue>& attributes);
 
 /// The files that an archive holds beside its module, by name.
 using ExtraFiles = std::unordered_map<std::string, std::string>;

@@ -1,4 +1,4 @@
-"""Well-known architectures at small sizes with random weights, traced at one shape and called at four."""
+"""Well-known architectures at small sizes with random weights, captured at one shape and called at four."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -194,6 +194,13 @@ def test_traced_architecture_matches_eager(build):
     with torch.no_grad():
         traced = torch.jit.trace(model.eval(), calls[0], check_trace=False)
     assert_agree(stillrun.compile(traced, debug=True), model, [*calls, calls[0]])
+
+
+@pytest.mark.parametrize("build", [*TEXT, *SIGNALS, *SCRIPTABLE])
+def test_exported_architecture_matches_eager(build):
+    model, inputs = build()
+    calls = [inputs(*sizes) for sizes in BATCHES_AND_LENGTHS]
+    assert_agree(stillrun.compile(model.eval(), calls[0], debug=True), model, [*calls, calls[0]])
 
 
 @pytest.mark.parametrize("build", SCRIPTABLE)

@@ -1,11 +1,15 @@
 """The two ways to make a model."""
 
 import os
+import warnings
+import zipfile
+from collections.abc import Mapping
 from typing import Any, Literal, TypedDict, Unpack
 
 import torch
 
 from stillrun import _C
+from stillrun._compare import Call
 from stillrun._model import Model
 
 
@@ -21,27 +25,77 @@ def settings_of(options: Options) -> dict[str, str]:
     return {name: str(value) for name, value in options.items()}
 
 
-def compile(model: "torch.jit.ScriptModule | torch.jit.ScriptFunction[Any, Any]", **options: Unpack[Options]) -> Model:
-    """Compile a scripted or traced module or function. Later edits to it do not reach the result.
+def compile(
+    model: Any,
+    example_inputs: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    **options: Unpack[Options],
+) -> Model:
+    """Compile a module, an `ExportedProgram`, or a scripted or traced module or function.
+
+    A plain module is exported on the examples, and then checked against them. `example_inputs` is a tuple of arguments,
+    one tensor, or a mapping of keywords. Each dimension stays dynamic if the model allows, unless `dynamic_shapes` is
+    given, as for `torch.export.export`. With no examples, the module is scripted.
+
+    The result has its own copy of the weights, so later edits to the original do not reach it.
 
     `linear="blas"` sends every matrix product to ATen's BLAS. `debug=True` poisons dead memory and checks guards
     between values, which is slow. `max_plans`, `max_plan_bytes` and `max_idle_arena_bytes` cap what is kept between
     calls.
     """
+    settings = settings_of(options)
     if isinstance(model, Model):
         raise TypeError("stillrun: the model is compiled already. For another copy of it, use copy.deepcopy")
+    is_plain = isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule)
+    if example_inputs is not None or example_kwargs is not None:
+        if not is_plain:
+            raise TypeError(f"stillrun: examples are for a plain nn.Module, but the model is a {type(model).__name__}")
+        from stillrun._export.capture import compile_module  # here, since it takes seconds to import
+
+        args, kwargs = Call.of(() if example_inputs is None else example_inputs)
+        return compile_module(model, Call(args, {**kwargs, **(example_kwargs or {})}), dynamic_shapes, settings)
+    if dynamic_shapes is not None:
+        raise TypeError("stillrun: dynamic_shapes needs example inputs")
+
+    if is_plain:
+        model = script(model)
     if isinstance(model, torch.jit.ScriptModule):
-        return Model(_C.Engine.from_module(model._c, settings_of(options)))
+        return Model(_C.Engine.from_module(model._c, settings))
     if isinstance(model, torch.jit.ScriptFunction):
-        return Model(_C.Engine.from_function(model, settings_of(options)))
+        return Model(_C.Engine.from_function(model, settings))
+    if isinstance(model, torch.export.ExportedProgram):
+        from stillrun._export.program import Export, compile_exports
+
+        return compile_exports([Export(model)], settings)
     raise TypeError(
-        f"stillrun: compile takes the result of torch.jit.script or torch.jit.trace, but got {type(model).__name__}"
+        "stillrun: compile takes an nn.Module, or the result of torch.export.export, torch.jit.script or "
+        f"torch.jit.trace, but got {type(model).__name__}"
     )
 
 
-def load(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
-    """Open a file that `Model.save` or `torch.jit.save` wrote. Each option of `compile` replaces that in the file.
+def script(module: torch.nn.Module) -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r".*torch\.jit.* (deprecated|not supported)")
+            return torch.jit.script(module)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise RuntimeError(
+            f"stillrun: cannot script {type(module).__name__}: {cause}\n"
+            "Give example inputs, as in stillrun.compile(model, (x,)), and it is exported instead."
+        ) from error
 
-    Such a file is code, so load only what you trust.
+
+def load(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
+    """Open a file that `Model.save`, `torch.export.save` or `torch.jit.save` wrote.
+
+    Each option of `compile` replaces that in the file. Such a file is code, so load only what you trust.
     """
+    if zipfile.is_zipfile(path) and any(
+        name.endswith("models/model.json") for name in zipfile.ZipFile(path).namelist()
+    ):
+        with open(path, "rb") as file:
+            return compile(torch.export.load(file), **options)
     return Model(_C.Engine.from_file(os.fspath(path), settings_of(options)))

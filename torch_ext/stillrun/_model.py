@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from stillrun import _C
+from stillrun._layout import ATTRIBUTE, Layout
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,18 @@ class Model(_C.Caller, torch.jit.ScriptModule):
     # Scripting or tracing a parent takes a ScriptModule as it is, by its `_c`, and so leaves the parent unchanged.
     _disable_script_meta = True
 
-    def __init__(self, engine: _C.Engine) -> None:
+    def __init__(self, engine: _C.Engine, layout: Layout | None = None) -> None:
         torch.jit.ScriptModule.__init__(self)
         self.training = False
         self._engine = engine
         self._stand_in = StandIn(engine)
         engine.bind(self, "forward")
         self.forward = Method(self._stand_in, "forward")
+        stored = engine.text(ATTRIBUTE)
+        self._layout = layout or (Layout.parse(stored) if stored else None)
+        if self._layout:
+            self.forward = self._layout.wrap(self.forward)
+            _C.Engine.divert(self)
         for name in engine.methods():
             if name not in dir(self):
                 setattr(self, name, Method(self._stand_in, name))
@@ -74,7 +80,7 @@ class Model(_C.Caller, torch.jit.ScriptModule):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> _C.Report:
         """Tell what a call with these arguments does. It runs on copies, so it changes no argument and no state."""
-        return self._engine.explain(args, kwargs)
+        return self._engine.explain(*self._arguments(args, kwargs))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, its current state and its options, for `stillrun.load` and for C++ on any CPU.
@@ -102,6 +108,9 @@ class Model(_C.Caller, torch.jit.ScriptModule):
         _C.Engine.divert(self)
         return super().register_forward_hook(*args, **kwargs)
 
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (self._layout.flatten(args, kwargs), {}) if self._layout else (args, kwargs)
+
     def _call_slowly(self, /, *args: Any, **kwargs: Any) -> Any:
         return nn.Module.__call__(self, *args, **kwargs)
 
@@ -117,10 +126,10 @@ class Model(_C.Caller, torch.jit.ScriptModule):
         return unpickle, (self._engine.to_bytes(),)
 
     def __copy__(self) -> "Model":
-        return Model(self._engine)
+        return Model(self._engine, self._layout)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
-        return Model(self._engine.clone())
+        return Model(self._engine.clone(), self._layout)
 
 
 def unpickle(archive: bytes) -> Model:

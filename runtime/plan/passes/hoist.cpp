@@ -7,9 +7,6 @@ namespace {
 using ops::Buffer;
 using ops::Step;
 
-/// A batched product keeps the results of all trips at once, which pays only while they stay in the cache.
-constexpr int64_t kMaxBatchedBytes = int64_t{4} << 20;
-
 class Hoister {
  public:
   Hoister(ops::Trace& trace, Uses& uses, std::span<Step> body, int64_t trips)
@@ -49,19 +46,15 @@ class Hoister {
   /// Gives a product whose left operand moves with the loop an axis for the trips.
   bool batch(Step& step) {
     const TensorView out = step.outputs[0];
-    Buffer& results = trace_.buffer(out);
-    if (!step.as<ops::Product>() || step.inputs[ops::kLeft].step == 0 || results.bytes > kMaxBatchedBytes / trips_) {
+    if (!step.as<ops::Product>() || step.inputs[ops::kLeft].step == 0 ||
+        trace_.buffer(out).bytes > kMaxBatchedBytes / trips_) {
       return false;
     }
     TensorView& left = step.inputs[ops::kLeft];
     const int64_t stride = std::exchange(left.step, 0);
     const bool backward = stride < 0;
     left.offset += backward ? (trips_ - 1) * stride : 0;
-    left = left.insert(0, trips_, std::abs(stride));
-    for (const size_t input : {ops::kRight, ops::kAddend}) {
-      step.inputs[input] = step.inputs[input].present() ? step.inputs[input].insert(0, trips_) : TensorView();
-    }
-    results.bytes *= trips_;
+    repeat_product(trace_, step, trips_, std::abs(stride));
     for (Step& reader : body_) {
       for (TensorView& view : reader.inputs) {
         if (view.buffer == out.buffer) {
@@ -70,7 +63,6 @@ class Hoister {
         }
       }
     }
-    step.outputs[0] = out.insert(0, trips_, out.numel());
     return true;
   }
 

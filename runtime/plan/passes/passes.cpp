@@ -6,6 +6,7 @@ void optimize(ops::Trace& trace, bool blas_only) {
   remove_dead_steps(trace);
   remove_duplicates(trace);
   hoist_from_loops(trace);
+  batch_products(trace);
   accumulate_products(trace);
   if (!blas_only) {
     fuse_attention(trace);

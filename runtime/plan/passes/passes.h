@@ -19,6 +19,9 @@ void remove_duplicates(ops::Trace& trace);
 /// Moves work that is the same on each trip out of a loop, and does a product on each item of a sequence in one go.
 void hoist_from_loops(ops::Trace& trace);
 
+/// Does in one go the products of one weight with evenly spaced slices of one tensor, as an unrolled loop has them.
+void batch_products(ops::Trace& trace);
+
 /// The evaluator. Folds the scaling and summing of products, and then an activation, into the products' epilogues,
 /// so that a sum of products accumulates in one destination.
 void accumulate_products(ops::Trace& trace);
@@ -55,6 +58,12 @@ struct Uses {
   std::vector<Use> buffers;
   std::vector<int> region;  ///< Of each step. Steps may move within a region, and a barrier is one by itself.
 };
+
+/// A batched product keeps all its results at once, which pays only while they stay in the cache.
+constexpr int64_t kMaxBatchedBytes = int64_t{4} << 20;
+
+/// Gives a product a first axis of `count` left operands, `gap` elements apart. Its buffer grows to hold each result.
+void repeat_product(ops::Trace& trace, ops::Step& product, int64_t count, int64_t gap);
 
 /// Drops the steps that a pass has marked.
 void erase_steps(ops::Trace& trace, const std::vector<bool>& erased);

@@ -1,0 +1,114 @@
+"""How far a compiled model's answers lie from those of its original."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+# Relative, by the bytes of a real number. The absolute tolerance is a tenth of that, times the largest expected value.
+TOLERANCES = {1: 0.25, 2: 4e-2, 4: 1e-3, 8: 1e-8}
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @staticmethod
+    def of(inputs: Any) -> "Call":
+        """A tuple or a list has the arguments by position, a mapping by keyword, and anything else is the only one."""
+        if isinstance(inputs, Call):
+            return inputs
+        if isinstance(inputs, Mapping):
+            return Call((), dict(inputs))
+        return Call(tuple(inputs) if type(inputs) in (tuple, list) else (inputs,), {})
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The place where two answers differ most, as a share of what rounding allows there."""
+
+    place: str = ""
+    got: str = ""
+    expected: str = ""
+    error: float = 0.0  # infinite for another shape, dtype or kind
+    tolerance: float = 0.0
+
+    @property
+    def is_tolerable(self) -> bool:
+        return self.error <= self.tolerance
+
+    def __str__(self) -> str:
+        if not self.error:
+            return "The answers are identical."
+        size = f": an error of {self.error:.3g}, where {self.tolerance:.3g} is allowed" * math.isfinite(self.error)
+        return f"At {self.place}, got {self.got} and expected {self.expected}{size}."
+
+
+def worst(differences: Iterable[Difference]) -> Difference:
+    def severity(difference: Difference) -> float:
+        return difference.error / difference.tolerance if difference.tolerance else math.inf if difference.error else 0
+
+    return max(differences, key=severity, default=Difference())
+
+
+def copy_module(module: nn.Module) -> nn.Module:
+    """`deepcopy` alone refuses a tensor computed from parameters, which `weight_norm` leaves in a module."""
+    values = [value for part in module.modules() for value in vars(part).values()]
+    return copy.deepcopy(module, {id(x): x.detach().clone() for x in values if isinstance(x, Tensor) and not x.is_leaf})
+
+
+def outcome(model: Callable[..., Any], call: Call) -> dict[str, Any]:
+    """The result, and what is left in the arguments. The model gets copies of those, and the seed is put back."""
+    args, kwargs = copy.deepcopy(pytree.tree_map_only(Tensor, Tensor.detach, tuple(call)))
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        return {"result": model(*args, **kwargs), "arguments": args, "keywords": kwargs}
+
+
+def compare_calls(fast: Callable[..., Any], original: Callable[..., Any], calls: Iterable[Call]) -> Difference:
+    differences = []
+    for number, call in enumerate(calls):
+        expected, got = outcome(original, call), outcome(fast, call)
+        differences += [compare(got[part], expected[part], f"call {number}, {part}") for part in expected]
+    return worst(differences)
+
+
+def compare(got: Any, expected: Any, place: str) -> Difference:
+    ours, theirs = ({pytree.keystr(path): x for path, x in pytree.tree_leaves_with_path(y)} for y in (got, expected))
+    if ours.keys() != theirs.keys():
+        return Difference(place, f"the parts {list(ours)}", f"{list(theirs)}", math.inf)
+    return worst(compare_leaves(ours[path], theirs[path], place + path) for path in theirs)
+
+
+def compare_leaves(got: Any, expected: Any, place: str) -> Difference:
+    if isinstance(got, float) and isinstance(expected, float):
+        got, expected = torch.tensor(got), torch.tensor(expected)
+    if describe(got) != describe(expected):
+        return Difference(place, describe(got), describe(expected), math.inf)
+    if not isinstance(expected, Tensor) or expected.numel() == 0:
+        return Difference()
+
+    got, expected = (x.dequantize() if x.is_quantized else x.to_dense() for x in (got, expected))
+    rounds = expected.is_floating_point() or expected.is_complex()
+    relative = TOLERANCES[expected.real.element_size()] if rounds else 0.0
+    wide = torch.complex128 if expected.is_complex() else torch.float64
+    ours, theirs = got.to(wide), expected.to(wide)
+    same = (ours == theirs) | (ours.isnan() & theirs.isnan()) if rounds else got == expected
+    errors = (ours - theirs).abs().nan_to_num(math.inf, math.inf).clamp_min(0 if rounds else 1).masked_fill(same, 0)
+    sizes = theirs.abs().nan_to_num(0, 0)
+    tolerances = relative * (sizes + sizes.max() / 10)
+    shares = (errors / tolerances.clamp_min(1e-30)).flatten()
+    index = tuple(int(i) for i in torch.unravel_index(shares.argmax(), errors.shape)) if errors.dim() else ()
+    values = (f"{x[index].item():.7g}" if rounds else str(x[index].item()) for x in (got, expected))
+    return Difference(place + str(list(index) or ""), *values, float(errors[index]), float(tolerances[index]))
+
+
+def describe(leaf: Any) -> str:
+    """All that must be the same exactly. An object with no value to show counts by its class."""
+    if isinstance(leaf, Tensor):
+        return f"{leaf.dtype}{list(leaf.shape)}"
+    return type(leaf).__name__ if type(leaf).__repr__ is object.__repr__ else repr(leaf)

@@ -1,0 +1,190 @@
+"""Writes an FX graph of ATen's operators as TorchScript."""
+
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils import _pytree as pytree
+
+from stillrun._export.operators import FIRST_RESULT, IGNORED, arithmetic, aten
+from stillrun._export.source import Source, UnsupportedError, type_of
+
+CASTS = {"int": "_aten.Int", "float": "_aten.Float", "bool": "_aten.Bool"}
+
+
+def translate(source: Source, module: fx.GraphModule, inputs: Sequence[str]) -> list[str]:
+    """Takes an expression for each placeholder, and gives one for each result."""
+    return Translator(source, module).run(inputs)
+
+
+def example_of(value: Any) -> Any:
+    return value.meta.get("val") if isinstance(value, fx.Node) else value
+
+
+def results_of(module: fx.GraphModule) -> list[Any]:
+    return pytree.tree_leaves(module.graph.output_node().args[0])
+
+
+def origin_of(node: fx.Node) -> str:
+    """The innermost frame that is the user's, or else the innermost of all."""
+    frames = re.findall(r'File "([^\r\n]+)", line (\d+)', node.stack_trace or "")
+    frames = [frame for frame in frames if not frame[0].startswith(f"{torch.__path__[0]}/")] or frames
+    return ":".join(frames[-1]) if frames else ""
+
+
+def casts_on_cpu(device: str, _dtype: object = None, enabled: bool = True, *_: object) -> bool:
+    """For the arguments of `torch.autocast`."""
+    return device == "cpu" and enabled
+
+
+class Translator:
+    def __init__(self, source: Source, module: fx.GraphModule) -> None:
+        self.source, self.module = source, module
+        self.values: dict[fx.Node, Any] = {}  # an expression, a list of them for several results, or a subgraph
+
+    def run(self, inputs: Sequence[str]) -> list[str]:
+        self.values |= zip(self.module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+        for node in self.module.graph.nodes:
+            if node.op == "get_attr":
+                held = operator.attrgetter(node.target)(self.module)
+                self.values[node] = held if isinstance(held, fx.GraphModule) else self.source.attribute(held)
+            elif node.op not in ("placeholder", "output"):
+                self.source.origin = origin_of(node)
+                self.values[node] = self.call(node)
+        self.source.origin = ""
+        return self.expressions(results_of(self.module))
+
+    def expression(self, value: Any) -> str:
+        found: str = self.values[value] if isinstance(value, fx.Node) else self.source.literal(value)
+        return found
+
+    def expressions(self, values: Sequence[Any]) -> list[str]:
+        return [self.expression(value) for value in values]
+
+    def call(self, node: fx.Node) -> Any:
+        target: Any = node.target
+        args: Any = node.args
+        if target in IGNORED or (target is torch.amp.autocast_mode._enter_autocast and not casts_on_cpu(*args)):
+            return "None"
+        if target is operator.getitem:
+            whole = self.values[args[0]]
+            return (
+                whole[args[1]] if isinstance(whole, list) else self.source.let(f"{whole}[{self.expression(args[1])}]")
+            )
+        if target in (aten._assert_scalar.default, aten._assert_async.msg):
+            self.source.raise_if(f"not {self.expression(args[0])}", self.source.literal(args[1]), RuntimeError)
+            return "None"
+        if isinstance(target, OpOverload):
+            return self.call_operator(node, target)
+        if isinstance(target, HigherOrderOperator):
+            return self.call_with_subgraphs(target.name(), args)
+        if target is torch.sym_sum:
+            return self.source.let(" + ".join(self.expressions(args[0])))
+        if spelling := arithmetic(getattr(target, "__name__", "")):
+            value = spelling.format(*self.expressions(args))
+            return self.source.let(self.typed(value, node) if target is operator.pow else value)
+        raise UnsupportedError(f"stillrun: the graph calls {getattr(target, '__name__', target)}, which is no operator")
+
+    @staticmethod
+    def typed(number: str, node: fx.Node) -> str:
+        return f"{CASTS[type_of(example_of(node))]}({number})"
+
+    def call_operator(self, node: fx.Node, op: OpOverload) -> Any:
+        schema = op._schema
+        given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)) | node.kwargs
+        arguments = {
+            argument.name: self.argument(given.get(argument.name, argument.default_value), argument.type)
+            for argument in schema.arguments
+        }
+        if given and is_number(example_of(next(iter(given.values())))) and str(schema.arguments[0].type) == "Tensor":
+            first = schema.arguments[0].name  # Only a second operand has an overload for numbers.
+            arguments[first] = f"_aten.scalar_tensor({arguments[first]}, dtype={self.dtype_of(node)})"
+
+        several = len(schema.returns) > 1
+        if op in FIRST_RESULT and not (several and any(user.args[1:] != (0,) for user in node.users)):
+            result = self.source.let(FIRST_RESULT[op].format_map(arguments))
+            return [result] if several else result
+
+        listed = [f"{a.name}={arguments[a.name]}" if a.kwarg_only else arguments[a.name] for a in schema.arguments]
+        call = f"_{schema.name.replace('::', '.')}({', '.join(listed)})"
+        if several:
+            names = [self.source.new_name() for _ in schema.returns]
+            self.source.write(f"{', '.join(names)} = {call}")
+            return names
+        if schema.returns and isinstance(schema.returns[0].type, torch._C.NumberType):
+            call = self.typed(call, node)
+        elif not schema.is_mutable and any(takes_bool_as_int(given.get(a.name), a.type) for a in schema.arguments):
+            call = f"_aten.to({call}, {self.dtype_of(node)})" if isinstance(example_of(node), torch.Tensor) else call
+        return self.source.let(call)
+
+    def dtype_of(self, node: fx.Node) -> str:
+        return self.source.literal(example_of(node).dtype)
+
+    def argument(self, value: Any, wanted: Any) -> str:
+        """TorchScript converts far less than Python's bindings do."""
+        wanted = without_none(wanted)
+        if value is None:
+            return "None"
+        if isinstance(value, list | tuple):
+            items = [self.argument(item, wanted.getElementType()) for item in value]
+            return self.source.let(f"[{', '.join(items)}]", wanted.annotation_str)
+        if isinstance(wanted, torch._C.FloatType) and not isinstance(example_of(value), float | torch.SymFloat):
+            return f"_aten.Float({self.expression(value)})"
+        if isinstance(wanted, torch._C.BoolType) and type(value) is int:
+            return str(bool(value))
+        return f"_aten.Int({self.expression(value)})" if takes_bool_as_int(value, wanted) else self.expression(value)
+
+    def call_with_subgraphs(self, name: str, args: Sequence[Any]) -> list[str]:
+        match name, args:
+            case "cond", (condition, if_true, if_false, operands):
+                return self.branch(condition, if_true, if_false, self.expressions(operands))
+            case "while_loop", (condition, body, carried, others):
+                return self.loop(condition, body, self.expressions(carried), self.expressions(others))
+            case ("wrap_with_set_grad_enabled", (_, body, *operands)) | ("invoke_subgraph", (body, _, *operands)):
+                return self.inline(body, self.expressions(operands))
+            case "wrap_with_autocast", (device, dtype, on, _, body, *operands) if not casts_on_cpu(device, dtype, on):
+                return self.inline(body, self.expressions(operands))
+        raise UnsupportedError(
+            f"stillrun: the graph uses torch.ops.higher_order.{name}. Of control flow, only torch.cond and "
+            "torch.while_loop are supported, and a custom operator that writes only before run_decompositions()"
+        )
+
+    def inline(self, subgraph: fx.Node, operands: Sequence[str]) -> list[str]:
+        return translate(self.source, self.values[subgraph], operands)
+
+    def branch(self, condition: Any, if_true: fx.Node, if_false: fx.Node, operands: list[str]) -> list[str]:
+        results = [self.source.new_name() for _ in results_of(self.values[if_true])]
+        for header, subgraph in ((f"if {self.expression(condition)}", if_true), ("else", if_false)):
+            with self.source.block(header):
+                self.source.assign(results, self.inline(subgraph, operands))
+        return results
+
+    def loop(self, condition: fx.Node, body: fx.Node, initial: list[str], others: list[str]) -> list[str]:
+        carried = [self.source.let(value) for value in initial]
+
+        def holds() -> str:
+            return f"True if {self.inline(condition, carried + others)[0]} else False"
+
+        goes_on = self.source.let(holds())
+        with self.source.block(f"while {goes_on}"):
+            self.source.assign(carried, self.inline(body, carried + others))
+            self.source.assign([goes_on], [holds()])
+        return carried
+
+
+def is_number(example: Any) -> bool:
+    return isinstance(example, int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def without_none(kind: Any) -> Any:
+    return kind.getElementType() if isinstance(kind, torch._C.OptionalType) else kind
+
+
+def takes_bool_as_int(value: Any, wanted: Any) -> bool:
+    """TorchScript's numbers do not include bool. An integer in its place may change the dtype of the result."""
+    is_bool = isinstance(example_of(value), bool | torch.SymBool)
+    return is_bool and isinstance(without_none(wanted), torch._C.NumberType | torch._C.TensorType | torch._C.IntType)
