@@ -94,7 +94,7 @@ TensorView Builder::settle(const at::Tensor& tensor) {
 }
 
 void Builder::emit(Step step) {
-  if (current != c10::Symbol()) {
+  if (current) {
     step.operators.push_back(current);
   }
   trace.steps.push_back(std::move(step));

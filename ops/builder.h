@@ -7,11 +7,19 @@
 namespace stillrun::ops {
 
 /// Thrown to leave an operator to the fallback, or a loop unrolled.
-struct Declined : std::exception {};
+class Declined : public std::exception {
+ public:
+  explicit Declined(const char* reason) : reason_(reason) {}
+  const char* what() const noexcept override { return reason_; }
 
-inline void require(bool condition) {
+ private:
+  const char* reason_;
+};
+
+/// `otherwise` is a literal that tells the user of `explain` what is the case if the condition fails.
+inline void require(bool condition, const char* otherwise = "its rule does not take these arguments") {
   if (!condition) {
-    throw Declined();
+    throw Declined(otherwise);
   }
 }
 
@@ -25,7 +33,7 @@ class Builder {
   Trace trace;
 
   /// The operator that emitted steps are credited to.
-  c10::Symbol current;
+  const Operator* current = nullptr;
 
   /// The stand-in for a tensor that enters the plan, or for a number known only at run time if that is undefined.
   at::Tensor argument(const TensorSpec& spec, const at::Tensor& tensor);

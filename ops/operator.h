@@ -25,6 +25,7 @@ struct Operator {
   c10::Symbol name;
   const c10::FunctionSchema* schema = nullptr;  ///< Null for the structure of the language, such as building a list.
   std::function<void(Stack&)> run;              ///< The fallback: replaces the inputs on the stack by the results.
+  std::function<std::string()> origin;          ///< Finds its "file:line" in the model's code. It may be null.
   c10::SmallVector<Access, 8> access;
   bool pure = false;  ///< It writes nothing, and equal inputs give equal results.
 

@@ -3,7 +3,6 @@
 // What rules turn operators into, and what the planner rearranges: steps that read and write views of buffers.
 
 #include <ATen/core/ivalue.h>
-#include <ATen/core/symbol.h>
 
 #include <variant>
 
@@ -17,6 +16,8 @@ class OperatorHandle;
 }
 
 namespace stillrun::ops {
+
+struct Operator;
 
 /// All operands have one shape.
 struct Pointwise {
@@ -97,8 +98,8 @@ struct Step {
   Work work;
   c10::SmallVector<TensorView, 2> inputs;
   c10::SmallVector<TensorView, 1> outputs;
-  c10::SmallVector<c10::Symbol, 4> operators;  ///< Those of the model that it carries out.
-  bool overwrites = false;                     ///< It changes values that other steps may read.
+  c10::SmallVector<const Operator*, 4> operators;  ///< Those of the model that it carries out.
+  bool overwrites = false;                         ///< It changes values that other steps may read.
 
   template <class T>
   T* as() {

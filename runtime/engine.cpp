@@ -5,8 +5,11 @@
 #include <c10/util/ScopeExit.h>
 #include <malloc.h>
 
+#include <chrono>
+
 #include "runtime/arguments.h"
 #include "runtime/exec/executor.h"
+#include "runtime/exec/recorder.h"
 #include "runtime/graph/deep_copy.h"
 #include "runtime/graph/passes/passes.h"
 #include "runtime/graph/torchscript.h"
@@ -14,6 +17,8 @@
 
 namespace stillrun {
 namespace {
+
+constexpr std::chrono::milliseconds kProfileTime(250);
 
 void check_arguments(const Method& method, std::span<const c10::IValue> arguments) {
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -92,16 +97,16 @@ c10::IValue Engine::run(const Method& method, std::span<c10::IValue> arguments) 
   return method.executor->run(arguments);
 }
 
-Report Engine::explain(const Method& method, std::span<const c10::IValue> arguments) const {
+Report Engine::rehearse(const Method& method, std::span<const c10::IValue> arguments, bool timed) const {
   check_arguments(method, arguments);
   const InferenceModes modes;
   const std::shared_ptr<Executor> executor =
       writes_state_ ? clone()->method(method.schema.name()).executor : method.executor;
-  DeepCopy copy;
-  std::vector<c10::IValue> copies;
-  for (const c10::IValue& argument : arguments) {
-    copies.push_back(copy(argument));
-  }
+  const auto run_on_copies = [&](Recorder& recorder) {
+    std::vector<c10::IValue> copies(arguments.size());
+    std::ranges::transform(arguments, copies.begin(), DeepCopy());
+    executor->run(copies, &recorder);
+  };
 
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   const at::Tensor seed = (std::scoped_lock(generator.mutex()), generator.get_state());
@@ -109,7 +114,19 @@ Report Engine::explain(const Method& method, std::span<const c10::IValue> argume
     const std::scoped_lock lock(generator.mutex());
     generator.set_state(seed);
   });
-  return executor->explain(copies);
+
+  Recorder first(executor->code());
+  run_on_copies(first);  // It may plan, and finds the caches cold.
+  if (!timed) {
+    return first.finish(0);
+  }
+  Recorder steady(executor->code());
+  int64_t calls = 0;
+  for (const auto end = std::chrono::steady_clock::now() + kProfileTime;
+       calls == 0 || std::chrono::steady_clock::now() < end; ++calls) {
+    run_on_copies(steady);
+  }
+  return steady.finish(calls);
 }
 
 void Engine::with_module(c10::function_ref<void(const ObjectPtr&)> visit) const {

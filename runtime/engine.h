@@ -41,7 +41,9 @@ class Engine {
 
   /// The arguments have the types of the method's schema, and are moved from.
   c10::IValue run(const Method& method, std::span<c10::IValue> arguments) const;
-  Report explain(const Method& method, std::span<const c10::IValue> arguments) const;
+
+  /// Runs on copies of the arguments and the state, and puts the seed back. If `timed`, it runs many times.
+  Report rehearse(const Method& method, std::span<const c10::IValue> arguments, bool timed) const;
 
   /// Shows `visit` the module with all its weights, between two calls that write its state.
   void with_module(c10::function_ref<void(const ObjectPtr&)> visit) const;

@@ -38,9 +38,13 @@ const c10::FunctionSchema& Model::schema(std::string_view method) const {
 }
 
 Report Model::explain(Arguments arguments, const Keywords& keywords) const {
-  const Method& callee = engine_->method("forward");
-  bind_arguments(callee.schema, arguments, keywords);
-  return engine_->explain(callee, arguments);
+  bind_arguments(schema(), arguments, keywords);
+  return engine_->rehearse(engine_->method("forward"), arguments, /*timed=*/false);
+}
+
+Report Model::profile(Arguments arguments, const Keywords& keywords) const {
+  bind_arguments(schema(), arguments, keywords);
+  return engine_->rehearse(engine_->method("forward"), arguments, /*timed=*/true);
 }
 
 Stats Model::stats() const {

@@ -35,11 +35,22 @@ void add_report(py::module_& module) {
   py::class_<Report::Step>(module, "Step")
       .def_readonly("kernel", &Report::Step::kernel)
       .def_readonly("ops", &Report::Step::ops)
+      .def_readonly("inputs", &Report::Step::inputs)
       .def_readonly("output", &Report::Step::output)
+      .def_readonly("source", &Report::Step::source)
+      .def_readonly("reason", &Report::Step::reason)
+      .def_readonly("microseconds", &Report::Step::microseconds)
+      .def_readonly("share", &Report::Step::share)
       .def("__repr__",
            [](const Report::Step& step) { return c10::str(step.kernel, "(", c10::Join(", ", step.ops), ")"); });
+  py::class_<Report::Block>(module, "Block")
+      .def_readonly("offset", &Report::Block::offset)
+      .def_readonly("bytes", &Report::Block::bytes)
+      .def_readonly("first_step", &Report::Block::first_step)
+      .def_readonly("last_step", &Report::Block::last_step);
   py::class_<Report>(module, "Report")
       .def_readonly("steps", &Report::steps)
+      .def_readonly("blocks", &Report::blocks)
       .def_readonly("arena_bytes", &Report::arena_bytes)
       .def_readonly("live_bytes", &Report::live_bytes)
       .def_readonly("fallback_ops", &Report::fallback_ops)
@@ -109,6 +120,7 @@ void add_engine(py::module_& module) {
       .def("stats", [](const Engine& self) { return without_gil([&] { return self.stats(); }); })
       .def("trim", [](const Engine& self) { without_gil([&] { self.trim(); }); })
       .def("stand_in", translated([](const EnginePtr& self) { return stand_in(self); }))
+      .def("schema", translated([](const Engine& self) { return self.method("forward").schema; }))
       .def("text", &Engine::text)
       .def("methods", &Engine::method_names)
       .def("bind", translated([](const EnginePtr& self, py::handle caller, const std::string& method) {
@@ -116,10 +128,11 @@ void add_engine(py::module_& module) {
            }))
       .def_static("divert", translated([](py::handle caller) { divert_caller(caller); }))
       .def("handle", [](const EnginePtr& self) { return torch::jit::toPyObject(c10::make_intrusive<Handle>(self)); })
-      .def("explain", translated([](const Engine& self, const py::tuple& positional, const py::dict& keywords) {
+      .def("rehearse",
+           translated([](const Engine& self, const py::tuple& positional, const py::dict& keywords, bool timed) {
              const Method& method = self.method("forward");
              const auto arguments = to_arguments(method, positional.ptr(), keywords.ptr());
-             return without_gil([&] { return self.explain(method, arguments); });
+             return without_gil([&] { return self.rehearse(method, arguments, timed); });
            }));
 }
 

@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "runtime/exec/recorder.h"
+#include "runtime/exec/stopwatch.h"
 #include "runtime/plan/planner.h"
 
 namespace stillrun {
@@ -75,25 +76,21 @@ Position Executor::interpret(Frame& frame, Position position) const {
 c10::IValue Executor::run(std::span<c10::IValue> arguments, Recorder* recorder) {
   std::unique_ptr<Frame> frame = frames_.take();
   uint64_t hits = 0;
-  const auto give_back = c10::make_scope_exit([&] { frames_.put_back(std::move(frame), hits); });
+  const auto give_back =
+      c10::make_scope_exit([&] { frames_.put_back(std::move(frame), recorder ? 0 : 1, recorder ? 0 : hits); });
   for (size_t i = 0; i < arguments.size(); ++i) {
     frame->set(code_.parameters[i], std::move(arguments[i]));
   }
   for (Position position = 0; position < code_.end();) {
     Frame::Binding& binding = find_plan(*frame, position, hits);
-    frame->run(binding);
-    if (recorder) {
-      recorder->add(binding.plan, code_, frame->registers());
+    frame->run(binding, recorder ? recorder->steps_of(binding.plan) : std::span<Report::Step>());
+    position = binding.plan->end;
+    if (position < code_.end()) {
+      const Stopwatch stopwatch(recorder ? recorder->fallback_of(*binding.plan, frame->registers()) : nullptr);
+      position = interpret(*frame, position);
     }
-    position = binding.plan->end < code_.end() ? interpret(*frame, binding.plan->end) : code_.end();
   }
   return (*frame)[code_.result];
-}
-
-Report Executor::explain(std::span<c10::IValue> arguments) {
-  Recorder recorder;
-  run(arguments, &recorder);
-  return recorder.take();
 }
 
 void Executor::add_to(Stats& stats) const {

@@ -4,7 +4,6 @@
 #include "runtime/plan/plan_cache.h"
 #include "runtime/plan/weights.h"
 #include "stillrun/options.h"
-#include "stillrun/report.h"
 
 namespace stillrun {
 
@@ -20,9 +19,10 @@ class Executor {
         plans_(options.max_plans, options.max_plan_bytes),
         frames_(code_, options.max_idle_arena_bytes) {}
 
-  /// Both move from the arguments.
-  c10::IValue run(std::span<c10::IValue> arguments) { return run(arguments, nullptr); }
-  Report explain(std::span<c10::IValue> arguments);
+  const Code& code() const { return code_; }
+
+  /// It moves from the arguments. A call with a recorder does not count in the statistics.
+  c10::IValue run(std::span<c10::IValue> arguments, Recorder* recorder = nullptr);
 
   void add_to(Stats& stats) const;
 
@@ -30,7 +30,6 @@ class Executor {
   void trim();
 
  private:
-  c10::IValue run(std::span<c10::IValue> arguments, Recorder* recorder);
   Frame::Binding& find_plan(Frame& frame, Position start, uint64_t& hits);
 
   /// Carries out one instruction on real values, and gives the next position.

@@ -1,8 +1,10 @@
 #include "runtime/exec/frame.h"
 
+#include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
 
 #include "ops/tensor/header.h"
+#include "runtime/exec/stopwatch.h"
 
 namespace stillrun {
 namespace {
@@ -18,6 +20,17 @@ void advance(void** values, const Plan::Loop& loop, int64_t trips) {
   for (const auto& [value, bytes] : loop.steps) {
     values[value] = static_cast<std::byte*>(values[value]) + trips * bytes;
   }
+}
+
+/// Such as "stillrun::packed_gemm(linear, relu)".
+std::string name_for_profiler(const Plan& plan, uint32_t node) {
+  std::vector<std::string_view> names;
+  for (const ops::Operator* op : plan.descriptions[node].operators) {
+    if (std::ranges::find(names, op->name.toUnqualString()) == names.end()) {
+      names.emplace_back(op->name.toUnqualString());
+    }
+  }
+  return c10::str("stillrun::", plan.nodes[node].kernel->name(), "(", c10::Join(", ", names), ")");
 }
 
 }  // namespace
@@ -102,18 +115,25 @@ void Frame::bind_call(Binding& binding) {
   }
 }
 
-template <bool kGuarded>
-void Frame::evaluate(Binding& binding, std::byte* arena) {
+/// A steady call takes the form that is not watched, which has no trace of guards, clocks or PyTorch's profiler.
+template <bool kWatched>
+void Frame::evaluate(Binding& binding, std::byte* arena, std::span<Report::Step> steps) {
   const Plan& plan = *binding.plan;
   void** const values = binding.values.data();
   auto loop = plan.loops.begin();
   int64_t trip = 0;
   for (uint32_t index = 0; index < plan.nodes.size(); ++index) {
-    if constexpr (kGuarded) {
+    if (kWatched && plan.guarded) {
       open_blocks(arena, plan.blocks, plan.layout, index);
     }
     if (const ProcessedNode& node = plan.nodes[index]; node.kernel) {
-      node.run(values, gathered_.data(), binding.headers.data());
+      if constexpr (kWatched) {
+        RECORD_FUNCTION(name_for_profiler(plan, index), c10::ArrayRef<const c10::IValue>());
+        const Stopwatch stopwatch(steps.empty() ? nullptr : &steps[index]);
+        node.run(values, gathered_.data(), binding.headers.data());
+      } else {
+        node.run(values, gathered_.data(), binding.headers.data());
+      }
     } else if (index == loop->end) {
       if (++trip < loop->trips) {
         advance(values, *loop, 1);
@@ -122,7 +142,7 @@ void Frame::evaluate(Binding& binding, std::byte* arena) {
       }
       advance(values, *loop++, 1 - std::exchange(trip, 0));
     }
-    if constexpr (kGuarded) {
+    if (kWatched && plan.guarded) {
       close_blocks(arena, plan.blocks, plan.layout, index);
     }
   }
@@ -169,7 +189,7 @@ void Frame::store_results(const Results& results) {
   allocations_.clear();
 }
 
-void Frame::run(Binding& binding) {
+void Frame::run(Binding& binding, std::span<Report::Step> steps) {
   const Plan& plan = *binding.plan;
   if (!plan.nodes.empty() || !plan.allocations.empty()) {
     std::byte* const arena = arena_.realize(plan.layout);
@@ -177,7 +197,8 @@ void Frame::run(Binding& binding) {
       bind(binding, arena);
     }
     bind_call(binding);
-    plan.guarded ? evaluate<true>(binding, arena) : evaluate<false>(binding, arena);
+    const bool watched = plan.guarded || !steps.empty() || at::hasCallbacks();
+    watched ? evaluate<true>(binding, arena, steps) : evaluate<false>(binding, arena, steps);
     binding.bound = true;
   }
   store_results(plan.results);

@@ -2,6 +2,7 @@
 
 #include "runtime/exec/arena.h"
 #include "runtime/plan/plan.h"
+#include "stillrun/report.h"
 
 namespace stillrun {
 
@@ -31,8 +32,8 @@ class Frame {
   /// Whether the plan's signature fits the registers. `run` must follow a success at once.
   bool fits(const Plan& plan, int threads);
 
-  /// Runs the binding's plan, and stores its results in the registers.
-  void run(Binding& binding);
+  /// Runs the binding's plan, and stores its results in the registers. Any `steps` get the time of each node.
+  void run(Binding& binding, std::span<Report::Step> steps);
 
   size_t arena_bytes() const { return arena_.capacity(); }
 
@@ -42,8 +43,8 @@ class Frame {
  private:
   void bind(Binding& binding, std::byte* arena);
   void bind_call(Binding& binding);
-  template <bool kGuarded>
-  void evaluate(Binding& binding, std::byte* arena);
+  template <bool kWatched>
+  void evaluate(Binding& binding, std::byte* arena, std::span<Report::Step> steps);
   void store_results(const Results& results);
 
   std::vector<c10::IValue> registers_;

@@ -20,7 +20,7 @@ std::unique_ptr<Frame> FramePool::take() {
   return std::make_unique<Frame>(code_);
 }
 
-void FramePool::put_back(std::unique_ptr<Frame> frame, uint64_t plan_hits) {
+void FramePool::put_back(std::unique_ptr<Frame> frame, uint64_t calls, uint64_t plan_hits) {
   frame->clear();
   if (const size_t bytes = frame->arena_bytes(); bytes != frame->counted_bytes) {
     arena_bytes_ += bytes - std::exchange(frame->counted_bytes, bytes);
@@ -29,7 +29,7 @@ void FramePool::put_back(std::unique_ptr<Frame> frame, uint64_t plan_hits) {
     Shelf& shelf = shelves_[own_shelf()];
     const std::scoped_lock lock(shelf.mutex);
     shelf.frames.push_back(std::move(frame));
-    ++shelf.calls;
+    shelf.calls += calls;
     shelf.plan_hits += plan_hits;
   }
   if (arena_bytes_ > max_idle_bytes_) {

@@ -19,8 +19,8 @@ class FramePool {
 
   std::unique_ptr<Frame> take();
 
-  /// Ends a call that found so many plans.
-  void put_back(std::unique_ptr<Frame> frame, uint64_t plan_hits);
+  /// Adds to the counts that `add_to` reports.
+  void put_back(std::unique_ptr<Frame> frame, uint64_t calls, uint64_t plan_hits);
 
   /// Frees the idle frames.
   void clear();

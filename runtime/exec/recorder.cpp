@@ -20,58 +20,110 @@ std::vector<std::string> name_values(const Plan& plan) {
   return names;
 }
 
+std::string describe(c10::ScalarType dtype, const Shape& shape) {
+  return c10::str(c10::getDtypeNames(dtype).first, shape);
+}
+
+void add_once(std::vector<std::string>& names, const ops::Operator& op) {
+  if (std::ranges::find(names, op.name.toQualString()) == names.end()) {
+    names.emplace_back(op.name.toQualString());
+  }
+}
+
+void credit(Report::Step& step, const ops::Operator& op) {
+  add_once(step.ops, op);
+  if (step.source.empty() && op.origin) {
+    step.source = op.origin();
+  }
+}
+
+/// Arithmetic on numbers and edits of containers cut a segment too, but are no work on tensors.
+bool works_on_tensors(const Instruction& cut, const c10::IValue* registers) {
+  if (!cut.op) {
+    return false;
+  }
+  const c10::FunctionSchema* schema = cut.op->schema;
+  if (cut.op->reads_no_data && (!schema || !holds_tensors(schema->arguments()[0].type()))) {
+    return false;
+  }
+  return std::ranges::any_of(cut.inputs,
+                             [&](ValueId id) { return registers[id].isTensor() || registers[id].isTensorList(); }) ||
+         (schema && std::ranges::any_of(schema->returns(),
+                                        [](const c10::Argument& result) { return holds_tensors(result.type()); }));
+}
+
 }  // namespace
 
 void Recorder::add_nodes(const Plan& plan) {
   report_.arena_bytes = std::max(report_.arena_bytes, plan.layout.bytes);
   report_.live_bytes = std::max(report_.live_bytes, live_bytes(plan.blocks));
+  const size_t first = report_.steps.size();
+  for (size_t i = 0; i < plan.blocks.size(); ++i) {
+    const Lifetime& block = plan.blocks[i];
+    report_.blocks.push_back({plan.layout.offsets[i], block.bytes, first + block.first, first + block.last});
+  }
+
   const std::vector<std::string> names = name_values(plan);
   auto loop = plan.loops.begin();
   for (size_t i = 0; i < plan.nodes.size(); ++i) {
     const ProcessedNode& node = plan.nodes[i];
+    Report::Step& step = report_.steps.emplace_back();
     if (!node.kernel) {
-      report_.steps.push_back(i == loop->begin ? Report::Step{"loop", {}, c10::str(loop->trips, " trips")}
-                                               : Report::Step{"end_loop"});
+      step = i == loop->begin ? Report::Step{.kernel = "loop", .output = c10::str(loop->trips, " trips")}
+                              : Report::Step{"end_loop"};
       loop += i == loop->end ? 1 : 0;
       continue;
     }
     const Plan::Description& description = plan.descriptions[i];
-    Report::Step step{
-        std::string(node.kernel->name()),
-        {},
-        c10::str(names[node.first_output], " ", c10::getDtypeNames(description.dtype).first, description.shape)};
-    for (const c10::Symbol name : description.operators) {
-      if (std::ranges::find(step.ops, name.toQualString()) == step.ops.end()) {
-        step.ops.emplace_back(name.toQualString());
-      }
+    step.kernel = node.kernel->name();
+    step.output = names[node.first_output] + " " + describe(description.output.first, description.output.second);
+    for (const auto& [dtype, shape] : description.inputs) {
+      step.inputs.push_back(describe(dtype, shape));
     }
-    report_.steps.push_back(std::move(step));
+    for (const ops::Operator* op : description.operators) {
+      credit(step, *op);
+    }
   }
 }
 
-void Recorder::add(const std::shared_ptr<const Plan>& plan, const Code& code, const c10::IValue* registers) {
-  if (plans_.insert(plan).second) {
+std::span<Report::Step> Recorder::steps_of(const std::shared_ptr<const Plan>& plan) {
+  const auto [first, added] = first_steps_.emplace(plan, report_.steps.size());
+  if (added) {
     add_nodes(*plan);
   }
-  if (plan->end == code.end() || !code.instructions[plan->end].op || !cuts_.insert(plan->end).second) {
-    return;
+  return std::span(report_.steps).subspan(first->second, plan->nodes.size());
+}
+
+Report::Step* Recorder::fallback_of(const Plan& plan, const c10::IValue* registers) {
+  const Instruction& cut = code_.instructions[plan.end];
+  if (!works_on_tensors(cut, registers)) {
+    return nullptr;
   }
-  // Arithmetic on numbers and edits of containers cut a segment too, but are no work on tensors.
-  const Instruction& cut = code.instructions[plan->end];
-  const bool on_tensors =
-      std::ranges::any_of(cut.inputs,
-                          [&](ValueId id) { return registers[id].isTensor() || registers[id].isTensorList(); }) ||
-      (cut.op->schema && std::ranges::any_of(cut.op->schema->returns(),
-                                             [](const c10::Argument& result) { return holds_tensors(result.type()); }));
-  const bool on_containers =
-      cut.op->reads_no_data && (!cut.op->schema || !holds_tensors(cut.op->schema->arguments()[0].type()));
-  if (on_tensors && !on_containers) {
-    const std::string name = cut.op->name.toQualString();
-    report_.steps.push_back({"fallback", {name}});
-    if (std::ranges::find(report_.fallback_ops, name) == report_.fallback_ops.end()) {
-      report_.fallback_ops.push_back(name);
+  const auto [index, added] = fallbacks_.emplace(plan.end, report_.steps.size());
+  if (added) {
+    Report::Step& step = report_.steps.emplace_back(Report::Step{.kernel = "fallback", .reason = plan.why_it_ends});
+    credit(step, *cut.op);
+    add_once(report_.fallback_ops, *cut.op);
+    for (const ValueId id : cut.inputs) {
+      for_each_tensor(registers[id], [&](const at::Tensor& tensor) {
+        const bool has_shape = tensor.defined() && !tensor.is_nested();
+        step.inputs.push_back(has_shape ? describe(tensor.scalar_type(), tensor.sizes()) : "Tensor");
+      });
     }
   }
+  return &report_.steps[index->second];
+}
+
+Report Recorder::finish(int64_t timed_calls) {
+  double total = 0;
+  for (Report::Step& step : report_.steps) {
+    step.microseconds = timed_calls > 0 ? step.microseconds / static_cast<double>(timed_calls) : 0;
+    total += step.microseconds;
+  }
+  for (Report::Step& step : report_.steps) {
+    step.share = total > 0 ? step.microseconds / total : 0;
+  }
+  return std::move(report_);
 }
 
 }  // namespace stillrun

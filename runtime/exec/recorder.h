@@ -1,26 +1,34 @@
 #pragma once
 
-#include <unordered_set>
+#include <span>
+#include <unordered_map>
 
 #include "runtime/plan/plan.h"
 #include "stillrun/report.h"
 
 namespace stillrun {
 
-/// Writes the report of a call as it runs.
+/// Writes the report of some calls as they run. A plan or a fallback that runs again adds its time to the same steps.
 class Recorder {
  public:
-  /// Notes a plan that has just run, and the instruction at which it ends.
-  void add(const std::shared_ptr<const Plan>& plan, const Code& code, const c10::IValue* registers);
+  explicit Recorder(const Code& code) : code_(code) {}
 
-  Report take() { return std::move(report_); }
+  /// For a plan that is about to run: a step for each node. They stay valid until the next call.
+  std::span<Report::Step> steps_of(const std::shared_ptr<const Plan>& plan);
+
+  /// For the instruction at which the plan ends, given its inputs. Null unless it works on tensors.
+  Report::Step* fallback_of(const Plan& plan, const c10::IValue* registers);
+
+  /// The times become the mean of so many calls. With 0, they are left out.
+  Report finish(int64_t timed_calls);
 
  private:
   void add_nodes(const Plan& plan);
 
+  const Code& code_;
   Report report_;
-  std::unordered_set<std::shared_ptr<const Plan>> plans_;
-  std::unordered_set<Position> cuts_;
+  std::unordered_map<std::shared_ptr<const Plan>, size_t> first_steps_;
+  std::unordered_map<Position, size_t> fallbacks_;
 };
 
 }  // namespace stillrun

@@ -8,6 +8,7 @@
 #include <torch/csrc/jit/runtime/jit_exception.h>
 
 #include "runtime/graph/deep_copy.h"
+#include "runtime/graph/origin.h"
 #include "runtime/graph/torchscript.h"
 
 namespace stillrun {
@@ -149,6 +150,9 @@ void describe(jit::Node* node, ops::Operator& op) {
 std::shared_ptr<const ops::Operator> operator_of(jit::Node* node) {
   auto op = std::make_shared<ops::Operator>();
   op->name = node->kind();
+  op->origin = [range = node->sourceRange(), callers = node->callstack().value_or(jit::InlinedCallStackPtr())] {
+    return find_origin(range, callers);
+  };
   op->access.assign(node->inputs().size(), {.aliased = true});
   op->run = structural(node);
   if (op->run) {

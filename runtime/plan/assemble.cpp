@@ -12,6 +12,26 @@ using ops::Step;
 /// About what a node takes, with its kernel, its description and its entries in the value table.
 constexpr size_t kBytesPerNode = 1024;
 
+/// With size 1 along each axis that repeats its elements.
+TensorView unbroadcast(TensorView view) {
+  for (int64_t axis = 0; axis < view.rank(); ++axis) {
+    if (view.strides[axis] == 0 && view.shape[axis] > 1) {
+      view = view.narrow(axis, 0, 1);
+    }
+  }
+  return view;
+}
+
+Plan::Description describe(const Step& step) {
+  Plan::Description description{step.operators, {}, {step.outputs[0].dtype, step.outputs[0].shape}};
+  for (const TensorView& view : step.inputs) {
+    if (view.present()) {
+      description.inputs.emplace_back(view.dtype, unbroadcast(view).shape);
+    }
+  }
+  return description;
+}
+
 class Assembler {
  public:
   Assembler(const ops::Trace& trace, const Boundary& boundary, Weights& weights, Plan& plan)
@@ -97,11 +117,8 @@ class Assembler {
   ValueIndex add_packed(const TensorView& view, const kernels::KernelPtr& kernel) {
     const Buffer& buffer = trace_.buffer(view);
     if (buffer.kind == Buffer::Kind::Weight) {
-      TensorView once = view;
-      for (int64_t axis = 0; axis < view.rank(); ++axis) {
-        once = view.strides[axis] == 0 ? once.narrow(axis, 0, 1) : once;
-      }
-      return add_value(weights_.packed(buffer.tensor, view.offset, trace_.covers(once), kernel).mutable_data_ptr());
+      const bool whole = trace_.covers(unbroadcast(view));
+      return add_value(weights_.packed(buffer.tensor, view.offset, whole, kernel).mutable_data_ptr());
     }
     keep(pack_constant(*kernel, reinterpret_cast<const float*>(address_of(buffer, view))));
     return add_value(plan_.constants.back().mutable_data_ptr());
@@ -135,7 +152,7 @@ class Assembler {
     }
     plan_.nodes.push_back(
         {kernel.get(), {inputs, plan_.wide_inputs}, first_output, to_value_index(step.outputs.size())});
-    plan_.descriptions.push_back({step.operators, step.outputs[0].dtype, step.outputs[0].shape});
+    plan_.descriptions.push_back(describe(step));
     plan_.kernels.push_back(std::move(kernel));
   }
 

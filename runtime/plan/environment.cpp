@@ -146,7 +146,7 @@ void Environment::add_result(ValueId id, const c10::IValue& value, Plan& plan, B
 
 Boundary Environment::close(Position end, Plan& plan) {
   Results& results = plan.results;
-  builder_.current = c10::Symbol();
+  builder_.current = nullptr;
   std::vector<ValueId> live;
   for (const auto& [id, slot] : slots_) {
     if (code_.is_live(id, end)) {

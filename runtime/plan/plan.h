@@ -59,14 +59,17 @@ struct Plan {
 
   /// What `explain` tells of a node.
   struct Description {
-    c10::SmallVector<c10::Symbol, 4> operators;
-    c10::ScalarType dtype = c10::ScalarType::Undefined;
-    Shape shape;
+    using Operand = std::pair<c10::ScalarType, Shape>;
+
+    c10::SmallVector<const ops::Operator*, 4> operators;
+    c10::SmallVector<Operand, 3> inputs;
+    Operand output;
   };
 
   Signature signature;
   Results results;
-  Position end = 0;  ///< The first instruction that is not part of it.
+  Position end = 0;         ///< The first instruction that is not part of it.
+  std::string why_it_ends;  ///< If that instruction is a call.
 
   std::vector<ProcessedNode> nodes;
   std::vector<Loop> loops;

@@ -30,7 +30,9 @@ std::shared_ptr<const Plan> try_plan(const Code& code, Position start, const c10
 
   Environment environment(code, registers, plan->signature);
   const bool blas_only = options.linear == Linear::Blas;
-  plan->end = Tracer(code, environment, weights, blas_only, threads, rolls_loops).run(start);
+  Tracer tracer(code, environment, weights, blas_only, threads, rolls_loops);
+  plan->end = tracer.run(start);
+  plan->why_it_ends = tracer.reason();
   const Boundary boundary = environment.close(plan->end, *plan);
   ops::Trace& trace = environment.builder().trace;
   if (rolls_loops && trace.steps.size() > kMostSteps) {

@@ -134,7 +134,7 @@ void Tracer::trace_body(Position head, int64_t trips) {
   for (Position position = head + 1; position != rebinding;) {
     position = advance(position).value();
   }
-  builder_.current = c10::Symbol();
+  builder_.current = nullptr;
 
   // The copies would miss a write to what they were taken from.
   for (const ops::Step& step : std::span(trace.steps).subspan(first_step)) {
@@ -214,7 +214,7 @@ bool Tracer::roll(Position head, int64_t trips) {
   const size_t unrolled = unrolled_;
   bool done = true;
   try {
-    builder_.current = c10::Symbol();
+    builder_.current = nullptr;
     trace_body(head, trips);
   } catch (const std::exception&) {
     done = false;

@@ -27,6 +27,9 @@ constexpr int64_t kMaxPeeledTrips = 2;
 /// Many of ATen's operators refuse a rank above 64, and a rule may add a few axes.
 constexpr int64_t kMaxRank = 32;
 
+constexpr const char* kNoRule = "stillrun has no rule for this operator";
+constexpr const char* kEditsContainer = "it edits a list or a dict from outside the plan";
+
 bool has_odd_tensor(const c10::IValue& value) {
   bool found = value.isTensor() && (!is_plain(value.toTensor()) || value.toTensor().dim() > kMaxRank);
   for_each_child(value, [&](const c10::IValue& child) { found = found || has_odd_tensor(child); });
@@ -51,7 +54,8 @@ std::optional<Position> Tracer::advance(Position position) {
   const auto next_if = [&](bool done) { return done ? std::optional(position + 1) : std::nullopt; };
   switch (instruction.kind) {
     case Kind::Call:
-      return next_if(builder_.trace.steps.size() < kMaxSteps && call(instruction));
+      return next_if(builder_.trace.steps.size() < kMaxSteps ? call(instruction)
+                                                             : decline("the plan before it is full"));
     case Kind::GetAttr:
       return next_if(get_attribute(instruction));
     case Kind::SetAttr:
@@ -122,15 +126,20 @@ bool Tracer::get_attribute(const Instruction& instruction) {
   return true;
 }
 
+bool Tracer::decline(std::string_view reason) {
+  reason_ = reason.substr(0, reason.find('\n'));
+  return false;
+}
+
 bool Tracer::call(const Instruction& instruction) {
   const ops::Operator& op = *instruction.op;
   const auto is_unread_tensor = [&](ValueId id) { return environment_.is_unread_tensor(id); };
   if (!op.rule && (!op.pure || std::ranges::any_of(instruction.inputs, is_unread_tensor))) {
-    return false;
+    return decline(kNoRule);
   }
   // Reading a list from outside only to decline an edit would cost a plan for each of its lengths.
   if (edits_container(op) && std::holds_alternative<Source>(environment_.slot(instruction.inputs[0]))) {
-    return false;
+    return decline(kEditsContainer);
   }
   ops::Stack stack;
   stack.reserve(instruction.inputs.size() + 1);
@@ -138,18 +147,24 @@ bool Tracer::call(const Instruction& instruction) {
     const bool is_operand = op.takes_numbers && stack.size() == 1 && stack[0].isTensor();
     std::optional<c10::IValue> value =
         environment_.read(id, is_operand ? Environment::Numbers::AsTensors : Environment::Numbers::Unknown);
-    if (!value || ((value->isTensor() || !op.reads_no_data) && has_odd_tensor(*value))) {
-      return false;
+    if (!value) {
+      return decline(op.rule ? "an argument is a number or an object that only the call knows, or no dense tensor"
+                             : kNoRule);
+    }
+    if ((value->isTensor() || !op.reads_no_data) && has_odd_tensor(*value)) {
+      return decline("a tensor is sparse, nested, quantised or conjugated, or has over 32 dimensions");
     }
     stack.push_back(std::move(*value));
   }
   try {
-    builder_.current = op.name;
+    builder_.current = &op;
     if (!(rolled_ ? apply_in_loop(instruction, stack) : apply(instruction, stack))) {
       return false;
     }
-  } catch (const std::exception&) {
-    return false;  // The fallback runs it, and raises eager's error if there is one.
+  } catch (const c10::Error& error) {
+    return decline(error.msg());  // The fallback runs it, and raises eager's error if there is one.
+  } catch (const std::exception& error) {
+    return decline(error.what());
   }
   for (size_t i = 0; i < instruction.outputs.size(); ++i) {
     environment_.set(instruction.outputs[i], std::move(stack.at(i)));
@@ -161,11 +176,13 @@ bool Tracer::apply(const Instruction& instruction, ops::Stack& stack) {
   const ops::Operator& op = *instruction.op;
   if (op.reads_no_data) {
     if (edits_container(op) && !environment_.owns(stack[0])) {
-      return false;
+      return decline(kEditsContainer);
     }
     op.run(stack);
     // Tensors as keys are told apart by identity, which stand-ins do not have.
-    return stack.empty() || !stack[0].isGenericDict() || !holds_tensors(stack[0].toGenericDict().keyType());
+    const bool has_tensor_keys =
+        !stack.empty() && stack[0].isGenericDict() && holds_tensors(stack[0].toGenericDict().keyType());
+    return !has_tensor_keys || decline("a dict has tensors for keys");
   }
   const bool folds =
       op.pure && std::ranges::all_of(stack, [&](const c10::IValue& value) { return is_constant(value); });
@@ -185,7 +202,7 @@ bool Tracer::apply(const Instruction& instruction, ops::Stack& stack) {
   }
   ops::Call call{op, builder_, stack, used, blas_only_, threads_};
   if (!op.rule || !op.rule(call)) {
-    return false;
+    return decline(op.rule ? "its rule does not take these arguments" : kNoRule);
   }
   stack = std::move(call.results);
   return true;

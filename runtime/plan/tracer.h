@@ -21,6 +21,9 @@ class Tracer {
   /// Gives the position at which the segment ends.
   Position run(Position position);
 
+  /// Why the call at that position is not part of it.
+  const std::string& reason() const { return reason_; }
+
  private:
   /// The loop whose body is being traced once for all its trips.
   struct Rolled {
@@ -38,6 +41,9 @@ class Tracer {
   /// Each gives the next position, or nothing where the segment must end.
   std::optional<Position> advance(Position position);
   std::optional<Position> enter_loop(Position head);
+
+  /// Gives false.
+  bool decline(std::string_view reason);
 
   bool call(const Instruction& instruction);
   bool apply(const Instruction& instruction, ops::Stack& stack);
@@ -64,6 +70,7 @@ class Tracer {
   size_t unrolled_ = 0;  // Instructions traced again because a loop was unrolled.
   size_t folded_bytes_ = 0;
   std::optional<Rolled> rolled_;
+  std::string reason_;
 };
 
 }  // namespace stillrun

@@ -1,11 +1,15 @@
-"""`explain` describes a plan and has no effect."""
+"""`explain` and `profile` describe a plan and have no effect."""
 
+import pickle
+from itertools import pairwise
+
+import pytest
 import torch
 from torch import nn
 
 import stillrun
-from benchmarks.workloads import mlp
-from eager import assert_same, plan_of
+from benchmarks.workloads import build, mlp
+from eager import assert_same, kernels, plan_of, randn
 
 
 def test_the_table_shows_each_step_with_its_operators():
@@ -44,3 +48,61 @@ def test_explain_changes_no_argument_state_or_seed():
     got = fast(x, [0])
     torch.set_rng_state(seed)
     assert_same(got, model(torch.ones(3), [0]))
+
+
+class Lines(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 4)
+
+    def forward(self, x):
+        y = self.linear(x)
+        return torch.kron(y, y)
+
+
+def reloaded(fast):
+    return pickle.loads(pickle.dumps(fast))
+
+
+@pytest.mark.parametrize("store", [lambda fast: fast, reloaded], ids=["fresh", "stored"])
+@pytest.mark.parametrize(
+    "capture",
+    [lambda model, x: torch.jit.script(model), torch.jit.trace, torch.export.export],
+    ids=["script", "trace", "export"],
+)
+def test_each_step_has_its_shapes_and_its_line_in_the_users_code(capture, store):
+    args = randn((3, 8))
+    product, fallback = store(stillrun.compile(capture(Lines().eval(), args))).explain(*args).steps
+    line = Lines.forward.__code__.co_firstlineno
+    assert (product.source, fallback.source) == (f"{__file__}:{line + 1}", f"{__file__}:{line + 2}")
+    assert product.inputs == ["float32[3, 8]", "float32[8, 4]", "float32[4]"]
+    assert (fallback.inputs, fallback.reason) == (["float32[3, 4]"] * 2, "stillrun has no rule for this operator")
+
+
+def test_blocks_that_are_live_together_lie_apart_within_the_arena():
+    model, args = build("encoder_tiny_s16")
+    report = stillrun.compile(model).explain(*args)
+    assert max(block.offset + block.bytes for block in report.blocks) == pytest.approx(report.arena_bytes, abs=63)
+    for step in range(len(report.steps)):
+        live = sorted((b.offset, b.offset + b.bytes) for b in report.blocks if b.first_step <= step <= b.last_step)
+        assert all(first[1] <= second[0] for first, second in pairwise(live))
+
+
+def test_profile_finds_the_heavy_step_and_changes_nothing():
+    fast = stillrun.compile(nn.Sequential(mlp(4, 1024, 1024, 1), nn.ReflectionPad1d(0)).eval())
+    x = torch.ones(32, 4)
+    report = fast.profile(x)
+    assert [step.kernel for step in report.steps] == kernels(fast.explain(x))
+    assert all(step.microseconds > 0 for step in report.steps) and report.steps[-1].kernel == "fallback"
+    assert report.steps[1].share > 0.5
+    assert sum(step.share for step in report.steps) == pytest.approx(1)
+    assert "share" in str(report) and "share" not in str(fast.explain(x))
+    assert fast.stats().calls == 0
+
+
+def test_steps_show_in_the_profiler_of_pytorch():
+    fast = stillrun.compile(mlp(8, 16, 4))
+    with torch.profiler.profile() as profiler:
+        fast(torch.ones(3, 8))
+    names = [event.name for event in profiler.events() if event.name.startswith("stillrun::")]
+    assert names == ["stillrun::packed_gemm(linear, relu)", "stillrun::packed_gemm(linear)"]

@@ -80,7 +80,11 @@ class Model(_C.Caller, torch.jit.ScriptModule):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> _C.Report:
         """Tell what a call with these arguments does. It runs on copies, so it changes no argument and no state."""
-        return self._engine.explain(*self._arguments(args, kwargs))
+        return self._engine.rehearse(*self._arguments(args, kwargs), False)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> _C.Report:
+        """Like `explain`, with the time and the share of each step, from a quarter of a second of calls."""
+        return self._engine.rehearse(*self._arguments(args, kwargs), True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, its current state and its options, for `stillrun.load` and for C++ on any CPU.

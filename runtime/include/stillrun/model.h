@@ -53,6 +53,9 @@ class Model {
   /// Runs `forward` on copies of the arguments and the state, and tells what ran.
   Report explain(Arguments arguments, const Keywords& keywords = {}) const;
 
+  /// The same with the time of each step, from a quarter of a second of calls.
+  Report profile(Arguments arguments, const Keywords& keywords = {}) const;
+
   Stats stats() const;
 
   /// Gives the memory of plans and idle frames back to the system. Calls may be running.
