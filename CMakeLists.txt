@@ -65,7 +65,8 @@ target_precompile_headers(stillrun PRIVATE
 
 # UBSan's check of virtual calls would need the type information of c10::DynamicType, which LibTorch does not export.
 if(STILLRUN_SANITIZE MATCHES "undefined")
-  set_source_files_properties(runtime/graph/importer.cpp runtime/graph/modules.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=vptr)
+  set_source_files_properties(runtime/graph/importer.cpp runtime/graph/modules.cpp runtime/graph/operators.cpp
+    PROPERTIES COMPILE_OPTIONS -fno-sanitize=vptr)
 endif()
 
 include(cmake/package.cmake)

@@ -26,31 +26,20 @@ void check_arguments(const Method& method, std::span<const c10::IValue> argument
   }
 }
 
-std::vector<size_t> edited_arguments(const Graph& graph) {
-  const Exposure exposure = find_exposure(graph);
-  std::vector<size_t> edited;
-  for (size_t i = 0; i < graph.body.parameters.size(); ++i) {
-    if (exposure.written[graph.body.parameters[i]] &&
-        graph.schema.arguments()[i].type()->kind() != c10::TypeKind::TensorType) {
-      edited.push_back(i);
-    }
-  }
-  return edited;
-}
-
 }  // namespace
 
 Engine::Engine(ObjectPtr module, const Options& options, Quiet /*quiet*/)
     : module_(std::move(module)), options_(options), weights_(std::make_shared<Weights>()) {
   const InferenceModes modes;
   std::vector<Graph> graphs = import_methods(module_);
-  writes_state_ = optimize(graphs).writes_state;
+  const Optimized optimized = optimize(graphs);
+  writes_state_ = optimized.writes_state;
   for (const Graph& graph : graphs) {
     trains_ = trains_ || behaves_as_in_training(graph);
     Code code = flatten(graph);
     weights_->add(code);
-    methods_.push_back(
-        {graph.schema, std::make_shared<Executor>(std::move(code), options, weights_), edited_arguments(graph)});
+    methods_.push_back({graph.schema, std::make_shared<Executor>(std::move(code), options, weights_),
+                        optimized.edited[methods_.size()]});
   }
 }
 

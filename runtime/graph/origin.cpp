@@ -13,7 +13,7 @@ void add_places(const torch::jit::SourceRange& given, std::vector<std::string>& 
     return;
   }
   torch::jit::Source& source = *range.source();
-  if (!source.filename()) {
+  if (source.filename().value_or("<string>") == "<string>") {
     // The translation of an export ends each line with its origin, as a comment.
     const std::string line = source.get_line(source.lineno_for_offset(range.start())).str();
     if (const size_t comment = line.find("  # "); comment != std::string::npos) {

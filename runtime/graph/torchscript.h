@@ -1,6 +1,6 @@
 #pragma once
 
-// All that the runtime knows of TorchScript. The headers of `torch::jit` stay behind this one.
+// TorchScript's modules and their methods. The heavy headers of `torch::jit` stay behind this one.
 
 #include <iosfwd>
 #include <map>
@@ -37,8 +37,5 @@ ObjectPtr module_forwarding_to(const c10::IValue& callee, std::span<const c10::F
 
 /// A graph for each public method, with all calls inlined and forks run on the spot, as in eager.
 std::vector<Graph> import_methods(const ObjectPtr& module);
-
-/// The operator that copies a tensor, a list or a dict.
-std::shared_ptr<const ops::Operator> copy_operator();
 
 }  // namespace stillrun

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "ops/kernels/kernel.h"
-#include "runtime/exec/processed_node.h"
 #include "runtime/graph/code.h"
 #include "runtime/plan/arena_layout.h"
+#include "runtime/plan/processed_node.h"
 #include "runtime/plan/signature.h"
 
 namespace stillrun {

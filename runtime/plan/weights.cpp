@@ -1,6 +1,6 @@
 #include "runtime/plan/weights.h"
 
-#include <ATen/ops/zeros.h>
+#include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/ScopeExit.h>
 
@@ -35,7 +35,10 @@ void unpack(const kernels::Kernel& kernel, const at::Tensor& packed, std::span<f
 }  // namespace
 
 at::Tensor pack_constant(const kernels::Kernel& kernel, const float* source) {
-  at::Tensor packed = at::zeros({static_cast<int64_t>(kernel.packing().value().bytes / sizeof(float))}, c10::kFloat);
+  // Not by way of the dispatcher, where a caller's fake mode would answer with a tensor that has no memory.
+  const auto floats = static_cast<int64_t>(kernel.packing().value().bytes / sizeof(float));
+  at::Tensor packed = at::detail::empty_cpu({floats}, c10::kFloat);
+  std::fill_n(packed.mutable_data_ptr<float>(), floats, 0.0F);
   kernel.pack(source, packed.mutable_data_ptr<float>());
   return packed;
 }

@@ -1,5 +1,5 @@
+#include "runtime/graph/operators.h"
 #include "runtime/graph/passes/passes.h"
-#include "runtime/graph/torchscript.h"
 
 namespace stillrun {
 namespace {

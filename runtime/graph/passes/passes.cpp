@@ -1,6 +1,20 @@
 #include "runtime/graph/passes/passes.h"
 
 namespace stillrun {
+namespace {
+
+std::vector<size_t> edited_arguments(const Graph& graph, const Exposure& exposure) {
+  std::vector<size_t> edited;
+  for (size_t i = 0; i < graph.body.parameters.size(); ++i) {
+    if (exposure.written[graph.body.parameters[i]] &&
+        graph.schema.arguments()[i].type()->kind() != c10::TypeKind::TensorType) {
+      edited.push_back(i);
+    }
+  }
+  return edited;
+}
+
+}  // namespace
 
 Optimized optimize(std::span<Graph> methods) {
   State state(methods);
@@ -18,11 +32,13 @@ Optimized optimize(std::span<Graph> methods) {
     exposures.push_back(find_exposure(graph));
   }
   state.analyze(methods, exposures);
+  Optimized result{state.is_written()};
   for (size_t i = 0; i < methods.size(); ++i) {
     fold_constants(methods[i], state, &exposures[i]);
     remove_dead_code(methods[i]);
+    result.edited.push_back(edited_arguments(methods[i], exposures[i]));
   }
-  return {state.is_written()};
+  return result;
 }
 
 const c10::IValue* constant_argument(const Graph& graph, const Node& node, std::string_view name) {

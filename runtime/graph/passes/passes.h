@@ -10,7 +10,8 @@
 namespace stillrun {
 
 struct Optimized {
-  bool writes_state = false;  ///< Calls must not overlap.
+  bool writes_state = false;                ///< Calls must not overlap.
+  std::vector<std::vector<size_t>> edited;  ///< For each method, the arguments whose lists or dicts it may edit.
 };
 
 /// Runs all the passes below on the methods of one model.

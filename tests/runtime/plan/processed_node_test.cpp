@@ -1,4 +1,4 @@
-#include "runtime/exec/processed_node.h"
+#include "runtime/plan/processed_node.h"
 
 #include <gtest/gtest.h>
 
