@@ -83,7 +83,7 @@ def test_frozen_weights_are_constants_of_each_instance(engines):
     assert [engine.stats().calls for engine in engines if engine.stats().weight_bytes] == [2, 2]
     del models, fast
     gc.collect()
-    assert all(not frozen.models for frozen in gc.get_objects() if type(frozen) is _backend.Frozen)
+    assert all(not frozen.snapshots for frozen in gc.get_objects() if type(frozen) is _backend.Frozen)
 
 
 @each_mode
@@ -127,6 +127,41 @@ def test_a_no_grad_block_inside_the_model_needs_no_gradients(engines):
     (x,) = randn((2, 4))
     assert_same(compiled(model)(x), model(x))
     assert torch.is_grad_enabled() and calls_of(engines) == 2
+
+
+def test_frozen_graphs_agree_after_the_weights_are_loaded_again():
+    model = mlp(4, 3)
+    fast = compiled(model, freeze=True)
+    assert_agree(fast, model, [randn((3, 4))])
+    model.load_state_dict(mlp(4, 3).state_dict())
+    assert_agree(fast, model, [randn((3, 4)), randn((1, 4))])
+
+
+def test_a_parameter_that_is_passed_in_is_not_frozen():
+    fast, weight = compiled(lambda x, y: x + y, freeze=True), nn.Parameter(torch.zeros(1), requires_grad=False)
+    fast(torch.ones(1), weight)
+    weight.data += 1
+    assert fast(torch.ones(1), weight).item() == 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, gain: x * round(gain, 2),
+        lambda x, gain: torch.vmap(torch.sum)(x) * gain,
+        lambda x, gain: torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False) * gain,
+    ],
+    ids=["round", "vmap", "checkpoint"],
+)
+def test_what_has_no_translation_runs_in_eager(function):
+    fast = torch.compile(function, backend="stillrun", mode="reduce-overhead")
+    with pytest.warns(UserWarning, match="run in eager"):
+        assert_agree(fast, function, [(*randn((2, 3)), gain) for gain in (0.123, 0.456, 0.789)])
+
+
+def test_a_bad_option_is_named():
+    with pytest.raises(Exception, match="no option 'frozen'"):
+        torch.compile(lambda x: x + 1, backend="stillrun", options={"frozen": True})(torch.ones(1))
 
 
 def test_under_autocast_it_gives_eagers_dtype():

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from collections import defaultdict
 
 import pytest
 import torch
@@ -89,6 +90,23 @@ def test_the_module_the_examples_and_the_seed_are_unchanged():
     assert_agree(fast, model, [randn((3,)), randn((3,))])
 
 
+def test_contiguous_works_on_other_strides_than_the_examples():
+    model = Lambda(lambda x: (x.contiguous().view(-1).add_(1), x * 1))
+    assert_agree(stillrun.compile(model, randn((3, 4))), model, [randn((3, 4)), (torch.randn(4, 3).t(),)])
+
+
+def test_squeezing_a_size_from_data_is_refused_at_one():
+    model = Lambda(lambda x: (x > 0).nonzero().squeeze().dim() * x)
+    fast = stillrun.compile(model, torch.ones(3))
+    with pytest.raises(ValueError, match="squeeze"):
+        fast(torch.tensor([1.0, 0, 0]))
+
+
+def test_a_result_that_cannot_be_stored_is_named():
+    with pytest.raises(RuntimeError, match="cannot take or return a collections:defaultdict"):
+        stillrun.compile(Lambda(lambda x: defaultdict(list, y=x + 1)), torch.ones(3))
+
+
 def test_one_tensor_given_twice_is_two_inputs():
     x = torch.ones(3)
     assert_agree(stillrun.compile(Lambda(torch.sub), (x, x)), torch.sub, [randn((3,), (3,))])
@@ -110,10 +128,13 @@ class Counting(nn.Module):
 
 @pytest.mark.parametrize(
     ("model", "cause"),
-    [(Counting(), "differs from the module"), (Lambda(lambda x: x if x.sum() > 0 else -x), "data-dependent")],
+    [
+        (Counting(), "differs from the module.*buffers"),
+        (Lambda(lambda x: x if x.sum() > 0 else -x), "data-dependent.*torch.cond"),
+    ],
 )
 def test_a_failed_capture_says_why_and_what_to_try(model, cause):
-    with pytest.raises(RuntimeError, match=rf"(?s)cannot capture.*{cause}.*torch\.cond.*torch\.compile"):
+    with pytest.raises(RuntimeError, match=rf"(?s)cannot capture.*{cause}.*torch\.compile"):
         stillrun.compile(model, torch.ones(3))
 
 
@@ -150,3 +171,13 @@ def test_a_hugging_face_model_needs_no_wrapper(make):
             got, want = candidate(**batch), model(**batch)
             assert type(got) is type(want)
             assert_same(*(torch.utils._pytree.tree_leaves(result) for result in (got, want)))
+
+
+def test_an_encoder_decoder_takes_the_first_step_of_a_decode():
+    config = hf.T5Config(vocab_size=50, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    model = hf.T5ForConditionalGeneration(config).eval().requires_grad_(False)
+    fast = stillrun.compile(
+        model, {"input_ids": torch.randint(50, (2, 5)), "decoder_input_ids": torch.randint(50, (2, 4))}
+    )
+    batch = {"input_ids": torch.randint(50, (3, 7)), "decoder_input_ids": torch.zeros(3, 1, dtype=torch.long)}
+    assert_same(*(torch.utils._pytree.tree_leaves(callee(**batch)) for callee in (fast, model)))

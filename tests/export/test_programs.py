@@ -59,9 +59,15 @@ EXPRESSIONS = {
     "sizes": lambda x: x.view(x.size(0) * x.size(1))[x.size(0) // 2 :] * (x.size(1) % 3 - x.numel()),
     "float sizes": lambda x: x * (x.size(1) ** -0.5) + x.size(0) / 2,
     "min and max": lambda x: x[: torch.sym_min(x.size(0), 3)] + torch.sym_max(x.size(1), 6),
-    "a size as a result": lambda x: (x + 1, x.size(0) * 2, None, 1.5, "naïve \"text\"\n"),
+    "a size as a result": lambda x: (x + 1, x.size(0) * 2, None, 1.5, 'naïve "text"\n'),
     "numbers first": lambda x: (2 - x, 2 / x, 2**x, torch.mul(3, x)),
-    "odd numbers": lambda x: (x.clamp(max=float("inf")), x * -0.0, x + 1e-30, x * 1j, x.masked_fill(x > 0, float("nan"))),
+    "odd numbers": lambda x: (
+        x.clamp(max=float("inf")),
+        x * -0.0,
+        x + 1e-30,
+        x * 1j,
+        x.masked_fill(x > 0, float("nan")),
+    ),
     "bools as numbers": lambda x: (torch.full(x.shape, True), (x > 0) + True, (x > 0).masked_fill(x > 1, False)),
     "ints as floats": lambda x: F.layer_norm(F.dropout(x, 0), x.shape[1:], eps=1),
     "dtypes": lambda x: (x.half().double(), x.to(torch.int16), torch.ones(x.size(0), dtype=torch.bool, device="cpu")),
@@ -70,13 +76,18 @@ EXPRESSIONS = {
     "indexing": lambda x: x[:, [0, 2]] + x[torch.arange(x.size(0)), 1, None],
     "several results": lambda x: (*x.topk(2), x.sort(0).indices, [part + 1 for part in x.chunk(2, 1)][1]),
     "sizes from data": lambda x: x[x > 0].sum() * x.max().item() + x.nonzero().size(0),
+    "bits": lambda x: x.view(torch.int32) + 1,
+    "a number to copy": lambda x: x.clone().copy_(2) + x,
+    "checked algebra": lambda x: torch.linalg.inv(x @ x.t() + torch.eye(x.size(0))),
     "random": lambda x: x + torch.rand(x.shape),
     "strings": lambda x: torch.einsum("ij,kj->ik", x, F.gelu(x, approximate="tanh")),
     "cond on data": lambda x: torch.cond(x.sum() > 0, lambda y: (y + 1, y * 2), lambda y: (y - 1, y * 3), (x,)),
     "cond on a size": lambda x: torch.cond(x.size(0) > 4, torch.sin, torch.cos, (x,)),
-    "while": lambda x: torch.while_loop(lambda i, y: y.abs().sum() < 500, lambda i, y: (i + 1, y * 2 + x), (torch.zeros(()), x * 1)),
+    "while": lambda x: torch.while_loop(
+        lambda i, y: y.abs().sum() < 500, lambda i, y: (i + 1, y * 2 + x), (torch.zeros(()), x * 1)
+    ),
     "while on an int": lambda x: torch.while_loop(lambda i, y: i < x.size(0), lambda i, y: (i + 1, y + x), (0, x * 1)),
-}  # fmt: skip
+}
 
 
 @both_forms
@@ -102,6 +113,32 @@ def test_buffers_and_arguments_are_written(decompose):
             return self.total * self.calls
 
     check_exported(Model(), [randn((rows, 3), (4,)) for rows in (2, 5, 2)], decompose)
+
+
+@both_forms
+def test_buffers_that_take_each_others_values_are_written_at_once(decompose):
+    class Delay(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("near", torch.ones(3))
+            self.register_buffer("far", torch.zeros(3))
+
+        def forward(self, x):
+            y = self.near + self.far
+            self.far.copy_(self.near)
+            self.near.copy_(x)
+            return y
+
+    check_exported(Delay(), [randn((3,)) for _ in range(3)], decompose)
+
+
+def test_a_decomposed_reshape_takes_other_strides():
+    check_exported(Lambda(lambda x: x.flatten() + 1), [randn((3, 4)), (torch.randn(4, 3).t(),)], decompose=True)
+
+
+def test_rounding_to_digits_is_refused():
+    with pytest.raises(NotImplementedError, match="round"):
+        compiled(Lambda(lambda x: x + round(x.size(0) / 7, 2)), randn((3,)), False)
 
 
 @pytest.mark.parametrize("enabled", [False, True])

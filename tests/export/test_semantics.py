@@ -10,7 +10,8 @@ import stillrun
 from eager import Raised, assert_same, outcome, replicate
 from semantics import CASES
 
-# Export fails on a size from `item` and on an argument that changes rank, and it silently drops a counter that is kept in a Python attribute.
+# Export fails on a size from `item` and on an argument that changes rank.
+# It silently drops a counter that is kept in a Python attribute.
 UNEXPORTABLE = ["item_decides_size", "inplace_changes_shape", "attribute_keeps_intermediate"]
 
 

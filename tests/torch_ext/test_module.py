@@ -138,6 +138,14 @@ def test_a_scripted_parent_gets_a_named_tuple():
     assert_agree(torch.jit.load(io.BytesIO(scripted.save_to_buffer())), Reader(count), CALLS)
 
 
+def test_a_parent_is_exported_after_the_child_has_packed_its_weights():
+    model = mlp(4, 3)
+    parent = nn.Sequential(stillrun.compile(model))
+    assert_agree(parent, model, CALLS)
+    assert_agree(torch.export.export(parent, CALLS[0]).module(), model, CALLS[:1])
+    assert_agree(parent, model, CALLS)
+
+
 def test_hooks_run_and_can_be_removed():
     model = mlp(4, 3)
     fast = stillrun.compile(torch.jit.script(model))

@@ -107,3 +107,12 @@ def test_version_1_opens_with_its_weights_state_and_options(name, read):
     assert stored(torch.tensor([[1.0, 0.0]])).tolist() == [[5, 8]]
     if isinstance(stored, stillrun.Model):
         assert "blas" in kernels(stored.explain(torch.ones(1, 2)))
+
+
+def test_an_export_of_version_1_opens_with_its_signature_and_guards():
+    """The model is `lambda x, *, gain: Pair(x * gain, {0: x.sum()})`, for up to 4 elements and a gain of 2."""
+    stored = stillrun.load(STORED / "v1_exported.pt")
+    result = stored(torch.ones(3), gain=2)
+    assert (result.left.tolist(), result.right) == ([2, 2, 2], {0: 3})
+    with pytest.raises(ValueError, match="at most 4"):
+        stored(torch.ones(5), gain=2)

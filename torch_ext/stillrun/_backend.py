@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from operator import is_
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,17 +20,20 @@ Graph = Callable[..., Any]
 warned: set[str] = set()
 
 
-def backend(module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None) -> Graph:
-    """The options are those of `stillrun.compile`, and `freeze`, which makes constants of the weights."""
+def backend(
+    module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Graph:
+    """The options are those of `stillrun.compile`, and `freeze`. Every `mode` is the same to it."""
     settings = {name: str(value) for name, value in (options or {}).items() if name != "freeze"}
     try:
         check_is_inference(module)
         program = Program(module, settings)
         unfrozen = program.compile({})
-    except UnsupportedError as error:
-        if str(error) not in warned:
-            warned.add(str(error))
-            warnings.warn(f"{error}. Such graphs run in eager mode.", stacklevel=2)
+    except RuntimeError as error:  # A bad option is none.
+        cause = str(error).strip().partition("\n")[0].removeprefix("stillrun: ")
+        if cause not in warned:
+            warned.add(cause)
+            warnings.warn(f"stillrun: {cause}. Such graphs run in eager mode.", stacklevel=2)
         return module.forward
     graph = Frozen(program, inputs) if (options or {}).get("freeze") else unfrozen
     return leaving_grad_mode(graph, module)
@@ -38,6 +41,8 @@ def backend(module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[s
 
 def check_is_inference(module: fx.GraphModule) -> None:
     for node in module.graph.nodes:
+        if str(getattr(node.target, "__module__", "")).startswith(("torch._functorch", "torch._C._functorch")):
+            raise UnsupportedError("stillrun: a graph uses a transform of torch.func")
         for value in pytree.tree_leaves(node.meta.get("example_value")):
             if isinstance(value, Tensor) and value.grad_fn and node.op != "placeholder":
                 raise UnsupportedError("stillrun: a graph needs gradients, which torch.no_grad() would turn off")
@@ -83,8 +88,11 @@ class Program:
         self.examples = [node.meta["example_value"] for node in self.inputs]
         examples = [unboxed(node) for node in self.inputs]
         versions = [version_of(example) for example in examples]
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
-            self.module = make_fx(Unboxed(module).run, tracing_mode="symbolic", pre_dispatch=True)(*examples)
+        try:
+            with torch.set_grad_enabled(torch.is_grad_enabled()):
+                self.module = make_fx(Unboxed(module).run, tracing_mode="symbolic", pre_dispatch=True)(*examples)
+        except Exception as error:
+            raise UnsupportedError(f"stillrun: a graph does not trace to ATen's operators: {error}") from error
         self.written = {i for i, example in enumerate(examples) if version_of(example) != versions[i]}
 
     def compile(self, constants: Mapping[int, Tensor]) -> Graph:
@@ -103,41 +111,56 @@ def version_of(value: Any) -> int | None:
     return value._version if isinstance(value, Tensor) and not value.is_inference() else None
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """A model with constant weights, and what those were, by their place among the arguments."""
+
+    model: Graph
+    buffers: dict[int, Tensor]
+    versions: dict[int, int]
+
+    def is_current(self, args: Sequence[Any]) -> bool:
+        return all(args[i] is buffer for i, buffer in self.buffers.items()) and all(
+            args[i]._version == version for i, version in self.versions.items()
+        )
+
+
 class Frozen:
     """Dynamo hands one graph the weights of any instance of a class, so each set of parameters has its own model.
 
-    A buffer is a constant until a call finds it changed, since another graph of the same module may write to it.
+    A module has a graph for each break and each shape, and they must agree. So parameters that PyTorch knows to have
+    changed are frozen again. A buffer that changes, as another graph may make it, becomes an argument.
     """
 
     def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
         self.program = program
-        unwritten = [i for i in range(len(inputs)) if i not in program.written]
-        self.parameters = [i for i in unwritten if isinstance(inputs[i], nn.Parameter)]
-        self.buffers = [
+        weights = [
             i
-            for i in unwritten
-            if i not in self.parameters
-            and version_of(inputs[i]) is not None
-            and is_from_unspecialized_param_buffer_source(program.inputs[i]._dynamo_source)
+            for i, node in enumerate(program.inputs)
+            if i not in program.written
+            and isinstance(inputs[i], Tensor)
+            and is_from_unspecialized_param_buffer_source(node._dynamo_source)
         ]
-        self.models: dict[tuple[int, ...], tuple[Graph, list[Tensor], list[int]]] = {}
+        self.parameters = [i for i in weights if isinstance(inputs[i], nn.Parameter)]
+        self.buffers = [i for i in weights if i not in self.parameters]
+        self.snapshots: dict[tuple[int, ...], Snapshot] = {}
 
     def __call__(self, *args: Any) -> Any:
         key = tuple([id(args[i]) for i in self.parameters])
-        model, buffers, versions = self.models.get(key) or self.add(key, args)
-        if buffers:
-            now = [args[i] for i in self.buffers]
-            if not all(map(is_, now, buffers)) or [buffer._version for buffer in now] != versions:
-                states = zip(self.buffers, now, buffers, versions, strict=True)
-                self.buffers = [i for i, new, old, version in states if new is old and new._version == version]
-                self.models.clear()
-                model, _, _ = self.add(key, args)
-        return model(*args)
+        snapshot = self.snapshots.get(key)
+        if snapshot is None:
+            for i in self.parameters:
+                weakref.finalize(args[i], self.snapshots.pop, key, None)  # Another tensor may get its id.
+        if snapshot is None or not snapshot.is_current(args):
+            snapshot = self.snapshots[key] = self.freeze(args, snapshot)
+        return snapshot.model(*args)
 
-    def add(self, key: tuple[int, ...], args: Sequence[Any]) -> tuple[Graph, list[Tensor], list[int]]:
-        buffers = [args[i] for i in self.buffers]
-        model = self.program.compile({i: args[i] for i in self.parameters + self.buffers})
-        self.models[key] = entry = model, buffers, [buffer._version for buffer in buffers]
-        for i in self.parameters:
-            weakref.finalize(args[i], self.models.pop, key, None)  # Another tensor may get its id.
-        return entry
+    def freeze(self, args: Sequence[Any], old: Snapshot | None) -> Snapshot:
+        if old:
+            self.buffers = [
+                i for i in self.buffers if args[i] is old.buffers[i] and args[i]._version == old.versions[i]
+            ]
+        self.buffers = [i for i in self.buffers if version_of(args[i]) is not None]
+        constants = {i: args[i] for i in self.parameters + self.buffers}
+        versions = {i: weight._version for i, weight in constants.items() if version_of(weight) is not None}
+        return Snapshot(self.program.compile(constants), {i: args[i] for i in self.buffers}, versions)

@@ -74,6 +74,12 @@ def describe(spec: pytree.TreeSpec | None) -> Any:
         return None
     kind, context = (spec.context, spec.context._fields) if spec.type is namedtuple else (spec.type, spec.context)
     name = f"{kind.__module__}:{kind.__qualname__}"
+    try:
+        ast.literal_eval(repr(context))
+    except (ValueError, SyntaxError):
+        raise TypeError(
+            f"stillrun: a model cannot take or return a {name} described by {context}. Use a dict"
+        ) from None
     return name, spec.type is namedtuple, context, [describe(child) for child in spec.children()]
 
 
@@ -100,7 +106,16 @@ def rebuild(description: Any) -> pytree.TreeSpec | None:
 
 
 def register_hugging_face_cache() -> None:
-    """Its decoders return their keys and values in a class that it leaves to the user to register."""
+    """Its decoders return their keys and values in classes that it leaves to the user to register."""
+    from transformers import EncoderDecoderCache
     from transformers.integrations.executorch import register_dynamic_cache_export_support
 
     register_dynamic_cache_export_support()
+    if EncoderDecoderCache not in pytree.SUPPORTED_NODES:
+        parts = ("self_attention_cache", "cross_attention_cache")
+        pytree.register_pytree_node(
+            EncoderDecoderCache,
+            lambda cache: ([getattr(cache, part) for part in parts], None),
+            lambda caches, _: EncoderDecoderCache(*caches),
+            flatten_with_keys_fn=lambda cache: ([(pytree.GetAttrKey(p), getattr(cache, p)) for p in parts], None),
+        )

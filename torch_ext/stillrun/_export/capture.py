@@ -2,8 +2,10 @@
 
 import copy
 import inspect
+import logging
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from torch.export import _patches
 from torch.fx.experimental import _config as symbolic_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from stillrun._compare import Call, compare_calls, copy_module, outcome
@@ -21,9 +24,8 @@ from stillrun._layout import register_hugging_face_cache
 from stillrun._model import Model
 
 ADVICE = (
-    "Write control flow that depends on data with torch.cond or torch.while_loop, and keep state in buffers. "
-    'Or compile the result of torch.jit.script, or use torch.compile(model, backend="stillrun"), which runs in Python '
-    "what it cannot capture."
+    'Try the result of torch.jit.script, or torch.compile(model, backend="stillrun"), which runs in Python what it '
+    "cannot capture."
 )
 
 
@@ -43,6 +45,8 @@ def compile_module(module: nn.Module, example: Call, dynamic_shapes: Any, settin
         model = capture.add(example, dynamic_shapes)
     except Exception as error:
         cause = str(error).strip().partition("\n\n")[0].removeprefix("stillrun: ")
+        if isinstance(error, GuardOnDataDependentSymNode):
+            cause += "\nWrite control flow that depends on data with torch.cond or torch.while_loop."
         raise RuntimeError(f"stillrun: cannot capture {type(module).__name__}: {cause}\n{ADVICE}") from error
 
     # Many models, and PyTorch's own layers, take another path at size 1. That path gets a graph of its own.
@@ -76,7 +80,9 @@ class Capture:
 
     def try_to_add(self, example: Call, attempt: Attempt) -> Model:
         with (
+            quietly(),
             torch.no_grad(),
+            KeepContiguous(),
             symbolic_config.patch(backed_size_oblivious=attempt.admits_size_one),
             _patches.register_lstm_while_loop_decomposition(),  # Without these the number of steps is fixed.
             _patches.register_gru_while_loop_decomposition(),
@@ -89,9 +95,31 @@ class Capture:
         # The second call shows state that the export did not see.
         difference = compare_calls(copy.deepcopy(model), copy_module(self.module), [example, example])
         if not difference.is_tolerable:
-            raise ValueError(f"called twice on the examples, the export differs from the module. {difference}")
+            raise ValueError(
+                f"called twice on the examples, the export differs from the module. {difference} "
+                "An export keeps state only in buffers, and changes no Python object among its arguments."
+            )
         self.exports = exports
         return model
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """An attempt that fails is no news to the user, and neither are the warnings of export's own code."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+class KeepContiguous(TorchFunctionMode):
+    """Export leaves out a `contiguous()` that does nothing to the example, though other strides need it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (torch.ops.aten.contiguous.default if func is Tensor.contiguous else func)(*args, **(kwargs or {}))
 
 
 def tensors_of(call: Call) -> list[Tensor]:
@@ -135,7 +163,7 @@ def attempts(example: Call, dynamic_shapes: Any) -> Iterator[Attempt]:
 
 
 def across_size_one(example: Call, export: Export) -> Sequence[Call]:
-    """The example with its batch, its length, or both, taken to size 1 or from there to 2."""
+    """The example with any of its batch and two lengths taken to size 1 or from there to 2."""
     traced = [leaf for leaf in export.input_examples() if isinstance(leaf, Tensor)]
     calls = [example]
     for axis in (0, 1):
@@ -144,7 +172,8 @@ def across_size_one(example: Call, export: Export) -> Sequence[Call]:
             for tensor, fake in zip(tensors_of(example), traced, strict=True)
             if tensor.dim() > axis and (tensor.size(axis) == 1 or isinstance(fake.size(axis), torch.SymInt))
         ]
-        calls += [resized(call, axis, sizes[0]) for call in calls if sizes and sizes[0] > 0]
+        for size in [size for size in dict.fromkeys(sizes) if size > 0][: axis + 1]:
+            calls += [resized(call, axis, size) for call in calls]
     return calls[1:]
 
 

@@ -10,15 +10,15 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
 
-from stillrun._export.operators import FIRST_RESULT, IGNORED, arithmetic, aten
+from stillrun._export.operators import FIRST_RESULT, IGNORED, SQUEEZES, arithmetic, aten
 from stillrun._export.source import Source, UnsupportedError, type_of
 
 CASTS = {"int": "_aten.Int", "float": "_aten.Float", "bool": "_aten.Bool"}
 
 
-def translate(source: Source, module: fx.GraphModule, inputs: Sequence[str]) -> list[str]:
+def translate(source: Source, module: fx.GraphModule, inputs: Sequence[str], checks_ranks: bool = False) -> list[str]:
     """Takes an expression for each placeholder, and gives one for each result."""
-    return Translator(source, module).run(inputs)
+    return Translator(source, module, checks_ranks).run(inputs)
 
 
 def example_of(value: Any) -> Any:
@@ -42,8 +42,9 @@ def casts_on_cpu(device: str, _dtype: object = None, enabled: bool = True, *_: o
 
 
 class Translator:
-    def __init__(self, source: Source, module: fx.GraphModule) -> None:
-        self.source, self.module = source, module
+    def __init__(self, source: Source, module: fx.GraphModule, checks_ranks: bool) -> None:
+        self.source, self.module, self.checks_ranks = source, module, checks_ranks
+        self.only_reads = not any(may_write(node.target) for node in module.graph.nodes)
         self.values: dict[fx.Node, Any] = {}  # an expression, a list of them for several results, or a subgraph
 
     def run(self, inputs: Sequence[str]) -> list[str]:
@@ -55,6 +56,10 @@ class Translator:
             elif node.op not in ("placeholder", "output"):
                 self.source.origin = origin_of(node)
                 self.values[node] = self.call(node)
+                if self.checks_ranks and node.target in SQUEEZES:
+                    message = "stillrun: squeeze met a size of 1 that the export did not foresee. Name the dimension"
+                    fault = f"{self.values[node]}.dim() != {example_of(node).dim()}"
+                    self.source.raise_if(fault, self.source.literal(message))
         self.source.origin = ""
         return self.expressions(results_of(self.module))
 
@@ -79,30 +84,37 @@ class Translator:
             self.source.raise_if(f"not {self.expression(args[0])}", self.source.literal(args[1]), RuntimeError)
             return "None"
         if isinstance(target, OpOverload):
-            return self.call_operator(node, target)
+            return self.call_operator(node, target, args)
+        if target is torch.ops.higher_order.with_effects:  # Statements keep their order, so its token is needless.
+            results = self.call_operator(node, args[1], args[2:])
+            return ["None", *(results if isinstance(results, list) else [results])]
         if isinstance(target, HigherOrderOperator):
             return self.call_with_subgraphs(target.name(), args)
         if target is torch.sym_sum:
             return self.source.let(" + ".join(self.expressions(args[0])))
-        if spelling := arithmetic(getattr(target, "__name__", "")):
-            value = spelling.format(*self.expressions(args))
-            return self.source.let(self.typed(value, node) if target is operator.pow else value)
-        raise UnsupportedError(f"stillrun: the graph calls {getattr(target, '__name__', target)}, which is no operator")
+        value = arithmetic(getattr(target, "__name__", str(target)), self.expressions(args))
+        return self.source.let(self.typed(value, node) if target is operator.pow else value)
 
     @staticmethod
     def typed(number: str, node: fx.Node) -> str:
         return f"{CASTS[type_of(example_of(node))]}({number})"
 
-    def call_operator(self, node: fx.Node, op: OpOverload) -> Any:
+    def call_operator(self, node: fx.Node, op: OpOverload, args: Sequence[Any]) -> Any:
         schema = op._schema
-        given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)) | node.kwargs
+        given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | node.kwargs
         arguments = {
             argument.name: self.argument(given.get(argument.name, argument.default_value), argument.type)
             for argument in schema.arguments
         }
-        if given and is_number(example_of(next(iter(given.values())))) and str(schema.arguments[0].type) == "Tensor":
-            first = schema.arguments[0].name  # Only a second operand has an overload for numbers.
-            arguments[first] = f"_aten.scalar_tensor({arguments[first]}, dtype={self.dtype_of(node)})"
+        # Python takes a number for many a tensor. TorchScript has such overloads for the second operand of arithmetic.
+        for name in [
+            a.name for i, a in enumerate(schema.arguments) if str(a.type) == "Tensor" and (i == 0 or a.name == "src")
+        ]:
+            if is_number(example_of(given.get(name))):
+                arguments[name] = f"_aten.scalar_tensor({arguments[name]}, dtype={self.dtype_of(node)})"
+        if op is aten.view.default and self.only_reads:
+            # The graph has `view` wherever the example's strides allowed one.
+            return self.source.let("_aten.reshape({self}, {size})".format_map(arguments))
 
         several = len(schema.returns) > 1
         if op in FIRST_RESULT and not (several and any(user.args[1:] != (0,) for user in node.users)):
@@ -154,7 +166,7 @@ class Translator:
         )
 
     def inline(self, subgraph: fx.Node, operands: Sequence[str]) -> list[str]:
-        return translate(self.source, self.values[subgraph], operands)
+        return translate(self.source, self.values[subgraph], operands, self.checks_ranks)
 
     def branch(self, condition: Any, if_true: fx.Node, if_false: fx.Node, operands: list[str]) -> list[str]:
         results = [self.source.new_name() for _ in results_of(self.values[if_true])]
@@ -174,6 +186,10 @@ class Translator:
             self.source.assign(carried, self.inline(body, carried + others))
             self.source.assign([goes_on], [holds()])
         return carried
+
+
+def may_write(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator) or (isinstance(target, OpOverload) and target._schema.is_mutable)
 
 
 def is_number(example: Any) -> bool:

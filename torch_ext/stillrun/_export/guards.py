@@ -135,7 +135,7 @@ class SizeGuards:
         )
 
     def check_not_one(self, expression: sympy.Expr) -> None:
-        """Does nothing for a size that depends on data."""
+        """A size that depends on data is left to the graph."""
         if expression.free_symbols and expression.free_symbols <= self.known.keys():
             self.check_formula(f"{PythonPrinter().doprint(expression)} != 1")
 
@@ -166,13 +166,9 @@ class FormulaReader(ast.NodeTransformer):
                 return self.refer_to(Quantity.of(self.leaf(owner), method, axis))
             case ast.Call(ast.Attribute(owner, "storage_offset")):
                 return self.refer_to(Quantity.of(self.leaf(owner), "storage_offset"))
-            case ast.Call(ast.Name(function) | ast.Attribute(_, function), operands) if spelling := arithmetic(
-                function
-            ):
+            case ast.Call(ast.Name(function) | ast.Attribute(_, function), operands):
                 values = [f"({ast.unparse(self.visit(operand))})" for operand in operands]
-                while len(values) > 2 and function.endswith(("min", "max")):
-                    values[:2] = [spelling.format(*values)]
-                return ast.parse(spelling.format(*values), mode="eval").body
+                return ast.parse(arithmetic(function, values), mode="eval").body
             case ast.Name(symbol) if symbol in self.symbols:
                 return self.refer_to(self.symbols[symbol])
             case ast.Name() | ast.Subscript() | ast.Attribute() | ast.Call():

@@ -2,6 +2,8 @@
 
 import torch
 
+from stillrun._export.source import UnsupportedError
+
 aten = torch.ops.aten
 
 # Arithmetic on sizes, by the name of the Python function.
@@ -31,9 +33,16 @@ ARITHMETIC = {
 }  # fmt: skip
 
 
-def arithmetic(function: str) -> str | None:
-    """A format for the call of a function such as `mul`, `floor` or `sym_max`."""
-    return ARITHMETIC.get(function.lstrip("_").removeprefix("sym_"))
+def arithmetic(function: str, operands: list[str]) -> str:
+    """The call of a function such as `mul`, `floor` or `sym_max`."""
+    name = function.lstrip("_").removeprefix("sym_")
+    if name in ("min", "max") and len(operands) > 2:
+        return arithmetic(name, [operands[0], arithmetic(name, operands[1:])])
+    if name not in ARITHMETIC or ARITHMETIC[name].count("{") != len(operands):
+        raise UnsupportedError(
+            f"stillrun: the graph calls {function} on {len(operands)} value(s), which is no operator"
+        )
+    return ARITHMETIC[name].format(*operands)
 
 
 # Checks that the guards on the inputs make needless, and bookkeeping.
@@ -54,6 +63,7 @@ FIRST_RESULT = {
     aten.sym_stride.int: "_aten.stride({self}, {dim})",
     aten.sym_numel.default: "_aten.numel({self})",
     aten.sym_storage_offset.default: "_aten.storage_offset({self})",
+    aten.view.dtype: "_stillrun._view_as_dtype({self}, {dtype})",
     aten.detach_.default: "{self}",
     aten.lift_fresh_copy.default: "_aten.clone({self})",
     aten._softmax.default: "_aten.softmax({self}, {dim})",
@@ -68,3 +78,5 @@ FIRST_RESULT = {
         "_aten.max_pool2d({self}, {kernel_size}, {stride}, {padding}, {dilation}, {ceil_mode})"
     ),
 }
+
+SQUEEZES = [getattr(op, overload) for op in (aten.squeeze, aten.squeeze_) for overload in ("default", "dim", "dims")]

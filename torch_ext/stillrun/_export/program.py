@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from stillrun._export.graph import casts_on_cpu, example_of, results_of, translate
 from stillrun._export.guards import SizeGuards, check_kinds
-from stillrun._export.operators import aten
+from stillrun._export.operators import SQUEEZES
 from stillrun._export.signature import Signature
 from stillrun._export.source import Source, UnsupportedError
 from stillrun._layout import ATTRIBUTE
@@ -83,9 +83,7 @@ class Export:
         if self.least_size is None:
             return
         # Export takes it that `squeeze` keeps each dynamic dimension, and records nothing. At size 1 that is false.
-        for node in self.calls(
-            *(getattr(op, name) for op in (aten.squeeze, aten.squeeze_) for name in ("default", "dim", "dims"))
-        ):
+        for node in self.calls(*SQUEEZES):
             shape = example_of(node.args[0]).shape
             axes: Any = node.args[1] if len(node.args) > 1 else range(len(shape))
             for axis in [axes] if isinstance(axes, int) else axes:
@@ -96,21 +94,31 @@ class Export:
         """Gives an expression for each leaf of the result."""
         leaves = iter(signature.leaves)
         held = {**self.program.state_dict, **self.program.constants}
-        inputs = {}  # A mutation names an argument by its node, and a buffer by its place in the model.
-        for spec, node in self.inputs:
-            if spec.kind == InputKind.TOKEN:
-                raise UnsupportedError("stillrun: the model has side effects. Compile it before run_decompositions()")
-            value = source.attribute(held[spec.target]) if spec.target else next(leaves).variable
-            inputs[node] = (f"{spec.kind.name}_MUTATION", spec.target or node.name), value
-        targets = dict(inputs.values())
+        inputs = [
+            "None"
+            if spec.kind == InputKind.TOKEN
+            else source.attribute(held[spec.target])
+            if spec.target
+            else next(leaves).variable
+            for spec, _ in self.inputs
+        ]
+        outputs = translate(source, self.program.graph_module, inputs, checks_ranks=self.least_size is not None)
 
-        results = []
-        values = translate(source, self.program.graph_module, [value for _, value in inputs.values()])
-        for (output, _), value in zip(self.outputs, values, strict=True):
+        # A mutation names an argument by its node, and a buffer by its place in the model.
+        targets: dict[tuple[str, str | None], str] = {
+            (f"{spec.kind.name}_MUTATION", spec.target or node.name): value
+            for (spec, node), value in zip(self.inputs, inputs, strict=True)
+        }
+        results, writes = [], {}
+        for (output, _), value in zip(self.outputs, outputs, strict=True):
             if output.kind == OutputKind.USER_OUTPUT:
                 results.append(value)
-            elif target := targets.get((output.kind.name, str(output.target))):
-                source.write(f"_aten.copy_({target}, {value})")
-            else:
+            elif target := targets.get((output.kind.name, output.target)):
+                writes[target] = value
+            elif output.kind != OutputKind.TOKEN:
                 raise UnsupportedError(f"stillrun: the export has a {output.kind.name} result, which is for training")
+        if len(writes) > 1:  # A value may be, or view, the target of another write.
+            writes = {target: source.let(f"_aten.clone({value})") for target, value in writes.items()}
+        for target, value in writes.items():
+            source.write(f"_aten.copy_({target}, {value})")
         return results
