@@ -4,6 +4,7 @@
 #   make test       run the C++ and the Python tests
 #   make build      build the Python package and install it in .venv, editable
 #   make bench      time every workload beside every peer; ARGS="--help" lists the options
+#   make serving    time calls from C++, and the example server under wrk
 #   make soak       run the soak tests in full, and print their figures
 #   make installs   install the wheel, the sdist and the repository into fresh environments, and run a model in each
 #   make ray        score a data set on Ray actors, in a network namespace with loopback alone
@@ -29,7 +30,7 @@ CONFIGURE := $(CMAKE) -S . -G Ninja -C cmake/host.cmake -DPython_EXECUTABLE="$(B
 CTEST := "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: demo test build extension cxx-tests bench soak installs ray sanitize lint format
+.PHONY: demo test build extension cxx-tests bench serving soak installs ray sanitize lint format
 .NOTPARALLEL:
 
 demo: build .venv/.extra-bench
@@ -50,6 +51,9 @@ cxx-tests: build
 
 bench: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained
 	$(RUN) benchmarks $(ARGS)
+
+serving: build .venv/.extra-bench
+	$(RUN) benchmarks.serving $(ARGS)
 
 soak: cxx-tests .venv/.extra-test
 	STILLRUN_SOAK=full build/cmake/runtime_tests --gtest_filter='Concurrency.Soak*'

@@ -1,12 +1,13 @@
 """Embeds each line of a text file with all-MiniLM-L6-v2, and saves a NumPy array with a row for each line."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoModel, AutoTokenizer
 
 import stillrun
@@ -16,34 +17,21 @@ MAX_TOKENS = 256  # what the model was trained on
 BATCH = 32
 
 
-class Embedder(nn.Module):
-    """The mean of the tokens' vectors, scaled to length 1."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.encoder = AutoModel.from_pretrained(NAME)
-
-    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        vectors = self.encoder(input_ids=tokens, attention_mask=mask)[0]
-        return F.normalize((vectors * mask.unsqueeze(-1)).sum(1))
-
-
 def embed(lines: list[str]) -> Tensor:
-    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    """The mean of each line's token vectors, scaled to length 1."""
+    tokenize = partial(
+        AutoTokenizer.from_pretrained(NAME), padding=True, truncation=True, max_length=MAX_TOKENS, return_tensors="pt"
+    )
+    encoder = AutoModel.from_pretrained(NAME)
+    fast = stillrun.compile(encoder, tokenize(["An example."]))
 
-    def tokenize(texts: list[str]) -> tuple[Tensor, Tensor]:
-        batch = tokenizer(texts, padding=True, truncation=True, max_length=MAX_TOKENS, return_tensors="pt")
-        return batch["input_ids"], batch["attention_mask"]
-
-    embedder = Embedder().eval()
-    # The example has padding, so that the trace keeps the mask.
-    fast = stillrun.compile(torch.jit.trace(embedder, tokenize(["An example.", "Another, longer example."])))
-
-    embeddings = torch.empty(len(lines), embedder.encoder.config.hidden_size)
+    embeddings = torch.empty(len(lines), encoder.config.hidden_size)
     by_length = sorted(range(len(lines)), key=lambda row: len(lines[row]))  # so that batches need little padding
     for start in range(0, len(lines), BATCH):
         rows = by_length[start : start + BATCH]
-        embeddings[rows] = fast(*tokenize([lines[row] for row in rows]))
+        batch = tokenize([lines[row] for row in rows])
+        vectors = fast(**batch).last_hidden_state
+        embeddings[rows] = F.normalize((vectors * batch["attention_mask"].unsqueeze(-1)).sum(1))
     return embeddings
 
 
