@@ -10,16 +10,21 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+import stillrun
 from benchmarks import machine, report
-from benchmarks.measure import Row, measure, measure_changing_shapes
+from benchmarks.measure import COUNTED, Row, measure, measure_changing_shapes
+from benchmarks.peak import peak_gflops
 from benchmarks.report import SHAPES
-from benchmarks.runners import OURS, RUNNER_GROUPS, RUNNERS, torchscript
+from benchmarks.runners import BACKENDS, OURS, RUNNER_GROUPS, RUNNERS, torchscript
 from benchmarks.workloads import GROUPS, build
 
 GROUP_OF = {workload: group for group, workloads in GROUPS.items() for workload in workloads} | {SHAPES: SHAPES}
 
 # The other groups download models, or take minutes.
 USUAL = ["small", "further", "large", SHAPES]
+
+# The backends compile anew in every run.
+USUAL_RUNNERS = [name for name in RUNNERS if name not in BACKENDS]
 
 # The compiled peers are made for one shape.
 SHAPES_RUNNERS = ("stillrun", "stillrun-blas", "eager")
@@ -36,7 +41,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", default=USUAL, help=f"any of {', '.join(workloads)} (default: %(default)s)")
-    add("--runners", nargs="+", default=runners, choices=runners, metavar="NAME", help="any of %(choices)s")
+    runners_help = "any of %(choices)s (default: all but the backends)"
+    add("--runners", nargs="+", default=USUAL_RUNNERS, choices=runners, metavar="NAME", help=runners_help)
     add("--threads", type=int, default=1, help="for every runner (default: %(default)s)")
     add("--seconds", type=float, default=3.0, help="of timing for a workload, shared by the runners (default: 3)")
     add("--rounds", type=int, default=15, help="to take the median of (default: %(default)s)")
@@ -53,9 +59,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def run(options: argparse.Namespace) -> dict[str, list[Row]]:
+def run(options: argparse.Namespace) -> tuple[dict[str, list[Row]], list[float]]:
+    """The rows by group, and the peak as read beside each counted workload."""
     runners = {name: RUNNERS[name] for name in options.runners}
     groups: dict[str, list[Row]] = {}
+    peaks = []
     with tqdm(options.workloads, unit="workload", leave=False) as progress:
         for workload in progress:
             if workload == SHAPES:
@@ -64,12 +72,12 @@ def run(options: argparse.Namespace) -> dict[str, list[Row]]:
             else:
                 row = measure(workload, runners, options.seconds, options.rounds, progress.set_description)
             groups.setdefault(GROUP_OF[workload], []).append(row)
-    return groups
+            if workload in COUNTED:
+                peaks.append(peak_gflops())
+    return groups, peaks
 
 
 def print_plan(workload: str) -> None:
-    import stillrun
-
     model, args = build(workload)
     print(f"The plan of {workload}:\n\n{stillrun.compile(torchscript(model, args)).explain(*args)}\n")
 
@@ -81,7 +89,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print_plan(options.explain)
 
     description = machine.describe()  # first, so that a missing compiler costs no finished run
-    groups = run(options)
+    groups, peaks = run(options)
+    # Other work on the machine can only lower a reading.
+    description[machine.PEAK] = max([description[machine.PEAK], *peaks])
     print(report.as_text(description, groups))
     options.json.parent.mkdir(parents=True, exist_ok=True)
     options.json.write_text(report.as_json(description, groups))

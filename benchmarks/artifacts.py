@@ -11,19 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.machine import cpu_name
+from stillrun._bench.peers import write_aoti, write_onnx
+from stillrun._compare import Call
 
 FOLDER = Path(__file__).resolve().parent.parent / "build" / "peers"
 
 
 def aoti_package(model: nn.Module, args: tuple[Tensor, ...], freezing: bool) -> Path:
     def compile_to(path: Path) -> None:
-        from torch._inductor import aoti_compile_and_package, cpu_vec_isa
-
-        if not cpu_vec_isa.pick_vec_isa():
-            raise RuntimeError("Inductor finds no vector instructions, and its scalar code would be no fair peer")
         with torch.no_grad():
-            program = torch.export.export(model, args)
-            aoti_compile_and_package(program, package_path=str(path), inductor_configs={"freezing": freezing})
+            write_aoti(torch.export.export(model, args), path, freezing)
 
     # Inductor writes the instruction set and the thread count into its code.
     target = (cpu_name(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads())
@@ -31,10 +28,8 @@ def aoti_package(model: nn.Module, args: tuple[Tensor, ...], freezing: bool) -> 
 
 
 def onnx_file(model: nn.Module, args: tuple[Tensor, ...]) -> Path:
-    def export_to(path: Path) -> None:
-        torch.onnx.export(model, args, path, external_data=False, verbose=False)
-
-    return cached(f"{fingerprint(model, args, version('onnxscript'))}.onnx", export_to)
+    name = f"{fingerprint(model, args, version('onnxscript'))}.onnx"
+    return cached(name, lambda path: write_onnx(model, Call(args, {}), path))
 
 
 def fingerprint(model: nn.Module, args: tuple[Tensor, ...], *settings: object) -> str:

@@ -4,6 +4,7 @@ import platform
 import re
 from importlib.metadata import distributions
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ def cpu_name() -> str:
     return model[1] if model else platform.machine()
 
 
-def describe() -> dict[str, object]:
+def describe() -> dict[str, Any]:
     installed = {package.name: package.version for package in distributions()}
     return {
         "cpu": cpu_name(),

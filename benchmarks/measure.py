@@ -1,7 +1,7 @@
 """One row of the results: a workload under every runner."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -9,15 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.check import Failure, check_output
 from benchmarks.peak import count_flops
 from benchmarks.pretrained import PRETRAINED
-from benchmarks.runners import OURS, Call, Runner
+from benchmarks.runners import BACKENDS, OURS, Runner
 from benchmarks.timing import Timing, time_interleaved
 from benchmarks.workloads import LARGE, ORDINARY_OF, TENFOLD, build
-
-# A runner's first calls differ from its steady ones: TorchScript profiles and then optimises, others plan memory.
-CHECKED_CALLS = 4
+from stillrun._bench.answers import CHECKED_CALLS, Answer, Failure, answers, flat, require_answers, require_same
+from stillrun._bench.timing import Job
 
 # The other workloads are bound by per-op overhead, so their share of the peak says nothing.
 COUNTED = LARGE | TENFOLD | PRETRAINED
@@ -55,12 +53,16 @@ class Row:
 
     @property
     def best_peer(self) -> str | None:
-        return min((name for name in self.times if name not in OURS), key=self.times.__getitem__, default=None)
+        """A backend of `torch.compile` pays for Dynamo's guards on each call, so it is compared only with another."""
+        return self.fastest(name for name in self.times if name not in OURS and name not in BACKENDS)
 
-    def speedup_over(self, peer: str | None) -> float | None:
-        """How many times faster stillrun is, if both have a time."""
+    def fastest(self, names: Iterable[str]) -> str | None:
+        return min((name for name in names if name in self.times), key=self.times.__getitem__, default=None)
+
+    def ratio(self, above: str | None, below: str) -> float | None:
+        """Of two runners' times, if both have one."""
         times = self.times
-        return times[peer] / times["stillrun"] if peer in times and "stillrun" in times else None
+        return times[above] / times[below] if above in times and below in times else None
 
     def share_of(self, peak_gflops: float) -> float | None:
         time_us = self.times.get("stillrun")
@@ -77,49 +79,44 @@ class Row:
         return self.growth.tenfold_arena_bytes / self.growth.ordinary_arena_bytes
 
 
-def checked_call(runner: Runner, workload: str, expected: Tensor) -> Call:
-    call = runner(*build(workload))  # a copy of its own, which no other runner can have changed
-    with torch.inference_mode():
-        for _ in range(CHECKED_CALLS):
-            check_output(call.function(*call.args), expected)
-    return call
+def eager_answer(workload: str) -> Answer:
+    return next(answers(Job(*build(workload))))
 
 
-def ordinary_call(runner: Runner, tenfold: str) -> Call:
-    model, args = build(ORDINARY_OF[tenfold])
-    return checked_call(runner, ORDINARY_OF[tenfold], model(*args))
+def checked_job(runner: Runner, workload: str, expected: Answer) -> Job:
+    job = runner(*build(workload))  # a copy of its own, which no other runner can have changed
+    return require_answers(job, [expected] * CHECKED_CALLS)
 
 
-def arena_bytes(call: Call) -> int:
-    fast: Any = call.function
-    return int(fast.explain(*call.args).arena_bytes)
+def arena_bytes(job: Job) -> int:
+    fast: Any = job.function
+    return int(fast.explain(*job.args).arena_bytes)
 
 
 def measure(
     workload: str, runners: Mapping[str, Runner], seconds: float, rounds: int, announce: Callable[[str], object]
 ) -> Row:
     """The time of a steady call, for each runner that gives eager's answer."""
-    model, args = build(workload)
-    expected = model(*args)
-    calls: dict[str, Call] = {}
+    expected = eager_answer(workload)
+    jobs: dict[str, Job] = {}
     failures: dict[str, Failure] = {}
     for name, runner in runners.items():
         announce(f"{workload}: preparing {name}")
         try:
-            call = checked_call(runner, workload, expected)
+            job = checked_job(runner, workload, expected)
             if name == "stillrun" and workload in TENFOLD:
-                calls[ORDINARY] = ordinary_call(runner, workload)
-            calls[name] = call
+                jobs[ORDINARY] = checked_job(runner, ORDINARY_OF[workload], eager_answer(ORDINARY_OF[workload]))
+            jobs[name] = job
         except Exception as error:
             failures[name] = Failure.of(error)
 
     announce(f"{workload}: timing")
     with torch.inference_mode():
-        timings = time_interleaved(calls, seconds, rounds)
+        timings = time_interleaved(jobs, seconds, rounds)
     growth = None
-    if ORDINARY in calls:
-        growth = Growth(timings[ORDINARY], arena_bytes(calls[ORDINARY]), arena_bytes(calls["stillrun"]))
-    flops = count_flops(model, args) if workload in COUNTED else None
+    if ORDINARY in jobs:
+        growth = Growth(timings[ORDINARY], arena_bytes(jobs[ORDINARY]), arena_bytes(jobs["stillrun"]))
+    flops = count_flops(*build(workload)) if workload in COUNTED else None
     return Row(workload, {name: failures.get(name) or timings[name] for name in runners}, flops, growth)
 
 
@@ -138,7 +135,7 @@ def measure_changing_shapes(runners: Mapping[str, Runner], rounds: int) -> Row:
             outputs = [function(tokens) for tokens in inputs]
             seconds = perf_counter() - start
         for output, reference in zip(outputs, expected, strict=True):
-            check_output(output, reference)
+            require_same(flat(output), flat(reference), "result")
         return seconds
 
     totals: dict[str, list[float]] = {name: [] for name in runners}

@@ -27,6 +27,7 @@ def count_flops(model: nn.Module, args: tuple[Tensor, ...]) -> int:
     return int(counter.get_total_flops())
 
 
+@cache
 def load_multiply_add() -> Callable[..., int]:
     FOLDER.mkdir(exist_ok=True)
     with TemporaryDirectory(dir=FOLDER) as scratch:  # a kept library could be another CPU's
@@ -38,7 +39,6 @@ def load_multiply_add() -> Callable[..., int]:
     return function
 
 
-@cache
 def core_gflops() -> float:
     multiply_add = load_multiply_add()
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from tabulate import tabulate
 
-from benchmarks.check import Failure
 from benchmarks.machine import PEAK
 from benchmarks.measure import CHANGING_SHAPES, Row
 from benchmarks.timing import Timing
 from benchmarks.workloads import TENFOLD
+from stillrun._bench.answers import Failure
 
 Groups = Mapping[str, Sequence[Row]]
 
@@ -21,11 +21,14 @@ STEADY_TITLE = "microseconds a call"
 SHAPES_TITLE = f"microseconds in all for {len(CHANGING_SHAPES)} calls, each with a never-seen shape"
 
 
-def speedups(row: Row) -> dict[str, float | None]:
+def ratios(row: Row) -> dict[str, float | None]:
+    """A "vs" is a speed-up. "export time" is that of stillrun-export over that of stillrun, so less is better."""
     return {
-        "vs eager": row.speedup_over("eager"),
-        "vs static-runtime": row.speedup_over("static-runtime"),
-        "vs best peer": row.speedup_over(row.best_peer),
+        "vs eager": row.ratio("eager", "stillrun"),
+        "vs static-runtime": row.ratio("static-runtime", "stillrun"),
+        "vs best peer": row.ratio(row.best_peer, "stillrun"),
+        "backend vs inductor": row.ratio(row.fastest(["inductor", "inductor-frozen"]), "stillrun-backend-frozen"),
+        "export time": row.ratio("stillrun-export", "stillrun"),
     }
 
 
@@ -34,15 +37,15 @@ def costs(row: Row, peak_gflops: float) -> dict[str, float | None]:
 
 
 def geometric_means(rows: Sequence[Row]) -> dict[str, dict[str, float]]:
-    """For each speed-up that some row has: its mean, and how many rows went into that."""
-    ratios: dict[str, list[float]] = {column: [] for column in speedups(rows[0])}
+    """For each ratio that some row has: its mean, and how many rows went into that."""
+    found: dict[str, list[float]] = {column: [] for column in ratios(rows[0])}
     for row in rows:
-        for column, ratio in speedups(row).items():
+        for column, ratio in ratios(row).items():
             if ratio is not None:
-                ratios[column].append(ratio)
+                found[column].append(ratio)
     return {
         column: {"mean": statistics.geometric_mean(values), "rows": len(values)}
-        for column, values in ratios.items()
+        for column, values in found.items()
         if values
     }
 
@@ -78,7 +81,7 @@ def table(rows: Sequence[Row], peak_gflops: float) -> str:
         | stillrun_cells(row, peak_gflops)
         | {name: time_cell(result) for name, result in row.results.items()}
         | {"best peer": row.best_peer or ""}
-        | {column: ratio_cell(speedups(row)[column]) for column in means}
+        | {column: ratio_cell(ratios(row)[column]) for column in means}
         for row in rows
     ]
     if means and len(rows) > 1:
@@ -111,7 +114,7 @@ def as_json(machine: Mapping[str, Any], groups: Groups) -> str:
     document = {
         group: {
             "rows": [
-                asdict(row) | {"best peer": row.best_peer} | speedups(row) | costs(row, machine[PEAK]) for row in rows
+                asdict(row) | {"best peer": row.best_peer} | ratios(row) | costs(row, machine[PEAK]) for row in rows
             ],
             "geometric means": geometric_means(rows),
         }

@@ -2,23 +2,19 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+import stillrun
 from benchmarks import artifacts
 from benchmarks.pretrained import FirstOutput
+from stillrun._bench import peers
+from stillrun._bench.timing import Job
+from stillrun._compare import Call
 
-
-class Call(NamedTuple):
-    """`function(*args)` runs the model once. No wrapper stands between: one would cost as much as a small model."""
-
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-
-
-Runner = Callable[[nn.Module, tuple[Tensor, ...]], Call]
+Runner = Callable[[nn.Module, tuple[Tensor, ...]], Job]
 
 
 def torchscript(model: nn.Module, args: tuple[Tensor, ...]) -> Any:
@@ -28,19 +24,15 @@ def torchscript(model: nn.Module, args: tuple[Tensor, ...]) -> Any:
     )
 
 
-def ours(model: nn.Module, args: tuple[Tensor, ...], linear: Literal["auto", "blas"]) -> Call:
-    import stillrun  # here, so that the peers can be timed without a build
-
-    return Call(stillrun.compile(torchscript(model, args), linear=linear), args)
+def ours(model: nn.Module, args: tuple[Tensor, ...], linear: Literal["auto", "blas"]) -> Job:
+    return Job(stillrun.compile(torchscript(model, args), linear=linear), args)
 
 
-def ours_exported(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
-    import stillrun
-
-    return Call(stillrun.compile(torch.export.export(model, args)), args)
+def ours_exported(model: nn.Module, args: tuple[Tensor, ...]) -> Job:
+    return Job(stillrun.compile(torch.export.export(model, args)), args)
 
 
-def dynamo(model: nn.Module, args: tuple[Tensor, ...], backend: str, freeze: bool) -> Call:
+def dynamo(model: nn.Module, args: tuple[Tensor, ...], backend: str, freeze: bool) -> Job:
     from torch._inductor import config
 
     # Dynamo keeps its graphs with the code of a function, and tries each in turn. So each runner gets code of its own.
@@ -53,43 +45,31 @@ def dynamo(model: nn.Module, args: tuple[Tensor, ...], backend: str, freeze: boo
     # Dynamo reads Inductor's setting too, when the first call compiles.
     with torch.inference_mode(), config.patch(freezing=freeze and backend == "inductor"):
         compiled(*args)
-    return Call(compiled, args)
+    return Job(compiled, args)
 
 
-def eager(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
-    return Call(model, args)
+def eager(model: nn.Module, args: tuple[Tensor, ...]) -> Job:
+    return Job(model, args)
 
 
-def frozen(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
-    return Call(torch.jit.freeze(torchscript(model, args)).forward, args)
+def frozen(model: nn.Module, args: tuple[Tensor, ...]) -> Job:
+    return peers.frozen(torchscript(model, args), Call.of(args))
 
 
-def optimized(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
-    return Call(torch.jit.optimize_for_inference(torchscript(model, args)).forward, args)
+def optimized(model: nn.Module, args: tuple[Tensor, ...]) -> Job:
+    return Job(torch.jit.optimize_for_inference(torchscript(model, args)).forward, args)
 
 
-def static_runtime(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
-    return Call(torch._C._jit_to_static_module(torchscript(model, args)._c), args)
+def static_runtime(model: nn.Module, args: tuple[Tensor, ...]) -> Job:
+    return peers.static_runtime(torchscript(model, args), Call.of(args))
 
 
-def aot_inductor(model: nn.Module, args: tuple[Tensor, ...], freezing: bool) -> Call:
-    from torch._inductor import aoti_load_package
-
-    package = aoti_load_package(str(artifacts.aoti_package(model, args, freezing)), run_single_threaded=True)
-    return Call(package.loader.run, (list(args),))
+def aot_inductor(model: nn.Module, args: tuple[Tensor, ...], freezing: bool) -> Job:
+    return peers.aot_inductor(artifacts.aoti_package(model, args, freezing), Call.of(args))
 
 
-def onnx_runtime(model: nn.Module, args: tuple[Tensor, ...]) -> Call:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.inter_op_num_threads = 1
-    # Threads that spin on after a call would slow the next runner.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(artifacts.onnx_file(model, args), options, ["CPUExecutionProvider"])
-    feed = {slot.name: arg.numpy() for slot, arg in zip(session.get_inputs(), args, strict=True)}
-    return Call(session.run, ([slot.name for slot in session.get_outputs()], feed))
+def onnx_runtime(model: nn.Module, args: tuple[Tensor, ...]) -> Job:
+    return peers.onnx_runtime(artifacts.onnx_file(model, args), Call.of(args))
 
 
 DIRECT: dict[str, Runner] = {

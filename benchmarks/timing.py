@@ -1,14 +1,12 @@
-"""Times calls against each other on a noisy machine."""
+"""Times calls in batches, since reading the clock would add much to the smallest workloads."""
 
-import gc
-import random
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from time import perf_counter
 
-from benchmarks.runners import Call
+from stillrun._bench.timing import Job, collector_paused, shuffled_rounds
 
 
 @dataclass(frozen=True)
@@ -23,32 +21,28 @@ class Timing:
         return Timing(median * 1e6, (high - low) / 2 / median)
 
 
-def seconds_per_call(call: Call, count: int) -> float:
-    function, args = call
+def seconds_per_call(job: Job, count: int) -> float:
+    function, args = job
     function(*args)  # the runner before this one has pushed its weights out of the caches
-    gc.disable()
-    try:
+    with collector_paused():
         start = perf_counter()
         for _ in repeat(None, count):
             function(*args)
         return (perf_counter() - start) / count
-    finally:
-        gc.enable()
 
 
-def calls_that_fill(call: Call, seconds: float) -> int:
+def calls_that_fill(job: Job, seconds: float) -> int:
     count = 1
-    while (each := seconds_per_call(call, count)) * count < seconds / 4:
+    while (each := seconds_per_call(job, count)) * count < seconds / 4:
         count *= 4
     return max(1, round(seconds / each))
 
 
-def time_interleaved(calls: Mapping[str, Call], seconds: float, rounds: int) -> dict[str, Timing]:
-    """Each round gives every call an equal share of the time, in a new order, so that drift touches all alike."""
-    counts = {name: calls_that_fill(call, seconds / rounds / len(calls)) for name, call in calls.items()}
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    order = random.Random(0)
-    for _ in range(rounds):
-        for name in order.sample(list(calls), len(calls)):
-            samples[name].append(seconds_per_call(calls[name], counts[name]))
-    return {name: Timing.of(samples[name]) for name in calls}
+def time_interleaved(jobs: Mapping[str, Job], seconds: float, rounds: int) -> dict[str, Timing]:
+    """Each round gives every job an equal share of the time."""
+    counts = {name: calls_that_fill(job, seconds / rounds / len(jobs)) for name, job in jobs.items()}
+    samples: dict[str, list[float]] = {name: [] for name in jobs}
+    for names in shuffled_rounds(jobs, rounds):
+        for name in names:
+            samples[name].append(seconds_per_call(jobs[name], counts[name]))
+    return {name: Timing.of(samples[name]) for name in jobs}

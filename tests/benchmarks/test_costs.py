@@ -8,13 +8,14 @@ import torch
 import torch.nn.functional as F
 
 import stillrun
-from benchmarks import measure, peak, report
+from benchmarks import __main__, machine, measure, peak, report
 from benchmarks.__main__ import main
 from benchmarks.machine import PEAK
 from benchmarks.measure import Growth, Row
-from benchmarks.runners import RUNNERS, Call
+from benchmarks.runners import RUNNERS
 from benchmarks.timing import Timing
 from benchmarks.workloads import build
+from stillrun._bench.timing import Job
 
 
 def cells(table):
@@ -45,6 +46,17 @@ def test_the_peak_is_a_cores_times_the_threads(monkeypatch):
     monkeypatch.setattr(peak, "core_gflops", lambda: 50.0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert peak.peak_gflops() == 150
+
+
+@pytest.mark.parametrize("readings", [[50.0, 90.0, 70.0], [90.0, 50.0, 70.0]])
+def test_the_best_reading_of_the_peak_counts(monkeypatch, tmp_path, readings):
+    remaining = iter(readings)
+    for module in (machine, __main__):
+        monkeypatch.setattr(module, "peak_gflops", remaining.__next__)
+    path = tmp_path / "results.json"
+    main(["mlp_b1", "mlp_b1_x10", "dlrm_b1_x10", "--seconds=0.01", "--rounds=2", f"--json={path}", "--runners=eager"])
+    assert json.loads(path.read_text())["machine"][PEAK] == 90
+    assert not list(remaining)
 
 
 def test_costs_stand_beside_stillruns_time():
@@ -95,7 +107,7 @@ def test_both_batches_share_the_rounds(monkeypatch):
 
 def test_a_wrong_output_at_the_ordinary_batch_leaves_no_costs():
     def wrong_for_one_row(model, args):
-        return Call(lambda x: model(x) + (len(x) == 1), args)
+        return Job(lambda x: model(x) + (len(x) == 1), args)
 
     row = measure.measure("mlp_b1_x10", {"stillrun": wrong_for_one_row}, 0.01, 2, print)
     assert row.failures["stillrun"].status == "wrong"

@@ -8,26 +8,27 @@ import time
 import pytest
 import torch
 
-from benchmarks import artifacts, report
-from benchmarks.__main__ import main
-from benchmarks.check import Failure
+from benchmarks import artifacts, chart, report
+from benchmarks.__main__ import main, parse
 from benchmarks.measure import CHANGING_SHAPES, Row, measure_changing_shapes
-from benchmarks.runners import RUNNERS, Call, eager
+from benchmarks.runners import BACKENDS, RUNNERS, eager
 from benchmarks.timing import Timing, time_interleaved
 from benchmarks.workloads import build
+from stillrun._bench.answers import Failure
+from stillrun._bench.timing import Job
 
 
 def slightly_off(model, args):
-    return Call(lambda *inputs: model(*inputs) * 1.01, args)
+    return Job(lambda *inputs: model(*inputs) * 1.01, args)
 
 
 def right_only_once(model, args):
     calls = itertools.count()
-    return Call(lambda *inputs: model(*inputs) + next(calls), args)
+    return Job(lambda *inputs: model(*inputs) + next(calls), args)
 
 
 def wrong_shape(model, args):
-    return Call(lambda *inputs: model(*inputs)[0], args)
+    return Job(lambda *inputs: model(*inputs)[0], args)
 
 
 def crashing(model, args):
@@ -94,8 +95,37 @@ def test_means_are_geometric_and_say_when_a_row_is_left_out():
     assert "4.00x (2 rows)" in report.table(rows, peak_gflops=100)
 
 
+def test_backends_run_only_when_asked_for():
+    assert set(parse([]).runners) == RUNNERS.keys() - BACKENDS.keys()
+    assert parse(["--runners", "backends"]).runners == list(BACKENDS)
+
+
+def test_a_backend_is_compared_with_the_faster_inductor_and_is_no_peer():
+    def row(inductor, inductor_frozen):
+        times = {"stillrun": 2, "stillrun-export": 3, "eager": 100, "stillrun-backend-frozen": 4}
+        times |= {"inductor": inductor, "inductor-frozen": inductor_frozen}
+        return Row("model", {name: Timing(time, 0) for name, time in times.items()})
+
+    rows = [row(8, 50), row(50, 32)]
+    assert [row.best_peer for row in rows] == ["eager", "eager"]
+    means = report.geometric_means(rows)
+    assert means["backend vs inductor"]["mean"] == pytest.approx(4)
+    assert means["export time"]["mean"] == pytest.approx(1.5)
+
+
+def test_the_chart_has_a_bar_for_stillrun_and_for_the_best_peer(tmp_path):
+    row = Row("model", {"stillrun": Timing(2, 0), "eager": Timing(24, 0), "aoti": Timing(8, 0)})
+    machine = {"cpu": "a CPU", "instruction set": "AVX2", "threads": 1, report.PEAK: 100}
+    results = report.as_json(machine, {"small": [row], "large": [row]})
+    assert [bar.get_width() for bar in chart.draw(json.loads(results)).axes[0].patches] == [12, 3]
+
+    (tmp_path / "results.json").write_text(results)
+    chart.main([str(tmp_path / "results.json"), str(tmp_path / "chart.svg")])
+    assert "3.0x aoti" in (tmp_path / "chart.svg").read_text()
+
+
 def test_times_are_microseconds_a_call():
-    timings = time_interleaved({"sleep": Call(time.sleep, (0.002,)), "nothing": Call(int, ())}, 0.06, 3)
+    timings = time_interleaved({"sleep": Job(time.sleep, (0.002,)), "nothing": Job(int, ())}, 0.06, 3)
     assert timings["nothing"].median_us < 2000 <= timings["sleep"].median_us
 
 
@@ -105,7 +135,7 @@ def test_changing_shapes_never_repeat_for_one_compiled_model():
     def recording(model, args):
         seen = []
         histories.append(seen)
-        return Call(lambda tokens: seen.append(tokens.shape) or model(tokens), args)
+        return Job(lambda tokens: seen.append(tokens.shape) or model(tokens), args)
 
     row = measure_changing_shapes({"stillrun": recording, "eager": slightly_off}, rounds=2)
     assert [len(seen) for seen in histories] == [len(set(seen)) for seen in histories] == [len(CHANGING_SHAPES) + 1] * 2

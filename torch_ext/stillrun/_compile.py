@@ -2,7 +2,6 @@
 
 import os
 import warnings
-import zipfile
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict, Unpack
 
@@ -10,6 +9,7 @@ import torch
 
 from stillrun import _C
 from stillrun._compare import Call
+from stillrun._files import is_export, read_export
 from stillrun._model import Model
 
 
@@ -91,11 +91,9 @@ def script(module: torch.nn.Module) -> Any:
 def load(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
     """Open a file that `Model.save`, `torch.export.save` or `torch.jit.save` wrote.
 
+    The content tells which, and any other file is refused with what it is and what to do.
     Each option of `compile` replaces that in the file. Such a file is code, so load only what you trust.
     """
-    if zipfile.is_zipfile(path) and any(
-        name.endswith("models/model.json") for name in zipfile.ZipFile(path).namelist()
-    ):
-        with open(path, "rb") as file:
-            return compile(torch.export.load(file), **options)
+    if is_export(path):
+        return compile(read_export(path), **options)
     return Model(_C.Engine.from_file(os.fspath(path), settings_of(options)))

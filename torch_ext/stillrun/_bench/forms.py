@@ -1,0 +1,101 @@
+"""Gives a user's model the form that each peer needs. What changes form is fixed to the shapes of one call."""
+
+import copy
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from stillrun._bench import peers
+from stillrun._bench.timing import Job
+from stillrun._compare import Call
+from stillrun._originals import copy_of, is_script, layout_of
+
+
+class Flat(nn.Module):
+    """A model that takes and gives tensors alone, as every exporter can handle. The other arguments are constants."""
+
+    def __init__(self, model: Any, call: Call) -> None:
+        super().__init__()
+        self.model, self.call = model, call
+        self.training = False
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        given = iter(tensors)
+        args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(given), tuple(self.call))
+        leaves = pytree.tree_leaves(self.model(*args, **kwargs))
+        numbers = (x for x in leaves if isinstance(x, Tensor | int | float))
+        return tuple(x if isinstance(x, Tensor) else torch.tensor(x) for x in numbers)
+
+
+def flattened(original: Any, call: Call) -> tuple[Flat, Call]:
+    return Flat(copy_of(original), call), Call(tuple(peers.tensors_of(call)), {})
+
+
+def as_script(original: Any, call: Call) -> tuple[Any, Call]:
+    if not is_script(original):
+        return traced(original, call)
+    layout = layout_of(original)
+    script = copy_of(original)
+    if hasattr(script, "training"):  # A frozen one has none.
+        script.eval()
+    return script, Call(layout.flatten(*call), {}) if layout else call
+
+
+def traced(original: Any, call: Call) -> tuple[Any, Call]:
+    model, flat_call = flattened(original, call)
+    before = [buffer.clone() for buffer in model.buffers()]
+    with torch.no_grad():
+        script = torch.jit.trace(model, copy.deepcopy(flat_call.args), check_trace=False)
+        for buffer, value in zip(script.buffers(), before, strict=True):  # Tracing has run the model.
+            buffer.copy_(value)
+    return script.eval(), flat_call
+
+
+def as_program(original: Any, call: Call) -> tuple[ExportedProgram, Call]:
+    if is_script(original) or isinstance(original, torch.jit.ScriptFunction):
+        from torch._export.converter import TS2EPConverter
+
+        script, call = as_script(original, call)
+        return TS2EPConverter(script, *copy.deepcopy(call)).convert(), call
+    model, call = flattened(original, call)
+    with torch.no_grad():
+        return torch.export.export(model, call.args), call
+
+
+def frozen(original: Any, call: Call) -> Job:
+    return peers.frozen(*as_script(original, call))
+
+
+def static_runtime(original: Any, call: Call) -> Job:
+    return peers.static_runtime(*as_script(original, call))
+
+
+def aot_inductor(original: Any, call: Call) -> Job:
+    program, call = as_program(original, call)
+    with TemporaryDirectory() as folder:
+        peers.write_aoti(program, Path(folder, "model.pt2"), freezing=True)
+        return peers.aot_inductor(Path(folder, "model.pt2"), call)
+
+
+def onnx_runtime(original: Any, call: Call) -> Job:
+    import_module("onnxruntime")  # Its absence should show before the slow export.
+    program, call = as_program(original, call)
+    with TemporaryDirectory() as folder:
+        peers.write_onnx(program, call, Path(folder, "model.onnx"))
+        return peers.onnx_runtime(Path(folder, "model.onnx"), call)
+
+
+PEERS: dict[str, Callable[[Any, Call], Job]] = {
+    "ts-frozen": frozen,
+    "static-runtime": static_runtime,
+    "onnxruntime": onnx_runtime,
+    "aoti": aot_inductor,
+}
+QUICK_PEERS = ("ts-frozen", "static-runtime")

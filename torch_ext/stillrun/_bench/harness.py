@@ -1,0 +1,130 @@
+"""Times a user's model."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, Literal
+
+import torch
+from torch.utils import _pytree as pytree
+
+from stillrun._bench.answers import CHECKED_CALLS, Answer, Failure, answers, require_answers, tensors_in
+from stillrun._bench.forms import PEERS, QUICK_PEERS
+from stillrun._bench.timing import Job, shuffled_rounds, time_each_call
+from stillrun._compare import Call, compare
+from stillrun._compile import compile
+from stillrun._originals import callable_copy, cause_of, quiet_torchscript, unoptimised
+
+ROUNDS = 20
+
+# What a slow model still gets. TorchScript's second call is its first optimised one, and a median needs three.
+FEWEST_CHECKED_CALLS = 2
+FEWEST_ROUNDS = 3
+CHECKING_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The times of single calls under one runner, in microseconds, or the reason that it has none."""
+
+    status: Literal["ok", "missing", "wrong", "failed"]
+    reason: str = ""
+    calls: int = 0
+    p50_us: float | None = None
+    p99_us: float | None = None
+
+
+def bench(
+    original: Any,
+    inputs: Any,
+    *,
+    fast: Callable[..., Any] | None = None,
+    peers: Sequence[str] = QUICK_PEERS,
+    seconds: float = 5.0,
+    progress: Callable[[str, float], object] = lambda stage, done: None,
+) -> dict[str, Measurement]:
+    """Time a module, a script or an `ExportedProgram` as "stillrun", as the "original", and under each of `peers`.
+
+    `inputs` is a tuple of arguments, a mapping of keywords, or one tensor. `fast` is the compiled model, by default
+    made here. The peers are "ts-frozen" and "static-runtime", and "onnxruntime" and "aoti", which take a while to
+    compile. All run on copies, with the threads of `torch.set_num_threads`, and take turns for `seconds` in all. One
+    whose answer is not the original's gets no time. `progress` hears of each stage, and of the share that is done.
+    """
+    if unknown := [name for name in peers if name not in PEERS]:
+        raise ValueError(f"stillrun: no peer is called '{unknown[0]}'. Choose from {', '.join(PEERS)}")
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"stillrun: seconds must be positive and finite, but is {seconds}")
+    call = Call(*pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, tuple(Call.of(inputs))))
+
+    def ours(original: Any, call: Call) -> Job:
+        return Job.of(compiled(original, call) if fast is None else callable_copy(fast), call)
+
+    runners = {"stillrun": ours} | {name: PEERS[name] for name in peers}
+    stages = len(runners) + 2
+    progress("running the original", 0)
+    jobs = {"original": Job.of(callable_copy(original), copy.deepcopy(call))}
+    with unoptimised(original):
+        expected = first_answers(jobs["original"])
+
+    results: dict[str, list[float] | Failure] = {}
+    with torch.random.fork_rng(devices=[]):
+        seed = torch.get_rng_state()
+        for number, (name, runner) in enumerate(runners.items(), 1):
+            progress(f"preparing {name}", number / stages / 2)
+            try:
+                with quiet_torchscript():
+                    job = runner(original, copy.deepcopy(call))
+                torch.set_rng_state(seed)  # Tracing draws the random numbers of a call.
+                jobs[name] = require_answers(job, expected)
+            except Exception as error:
+                results[name] = Failure.of(error)
+        writes_arguments = compare(expected[0]["arguments"], tensors_in(call), "").error > 0
+        results |= take_turns(jobs, seconds, writes_arguments, lambda done: progress("timing", (1 + done) / 2))
+    return {name: summary(results[name]) for name in ("stillrun", "original", *peers)}
+
+
+def compiled(original: Any, call: Call) -> Callable[..., Any]:
+    is_plain = isinstance(original, torch.nn.Module) and not isinstance(original, torch.jit.ScriptModule)
+    return compile(original, *call) if is_plain else compile(original)
+
+
+def first_answers(job: Job) -> list[Answer]:
+    deadline = perf_counter() + CHECKING_SECONDS
+    source = answers(job)
+    found: list[Answer] = []
+    try:
+        while len(found) < (CHECKED_CALLS if perf_counter() < deadline else FEWEST_CHECKED_CALLS):
+            found.append(next(source))
+    except Exception as error:
+        raise ValueError(f"stillrun: the original model refuses these inputs: {cause_of(error)}") from error
+    return found
+
+
+def take_turns(
+    jobs: Mapping[str, Job], seconds: float, renew_arguments: bool, progress: Callable[[float], object]
+) -> dict[str, list[float] | Failure]:
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    failures: dict[str, Failure] = {}
+    start = perf_counter()
+    for number, names in enumerate(shuffled_rounds(jobs, ROUNDS)):
+        done = (perf_counter() - start) / seconds
+        if done > 1 and number >= FEWEST_ROUNDS:
+            break
+        progress(min(done, 1))
+        for name in (name for name in names if name not in failures):
+            try:
+                with torch.inference_mode():
+                    times[name] += time_each_call(jobs[name], seconds / ROUNDS / len(jobs), renew_arguments)
+            except Exception as error:  # A model with state may run out of it.
+                failures[name] = Failure.of(error)
+    return {name: failures.get(name) or times[name] for name in jobs}
+
+
+def summary(result: list[float] | Failure) -> Measurement:
+    if isinstance(result, Failure):
+        return Measurement(result.status, result.reason)
+    ranked = sorted(result)
+    p50, p99 = (ranked[math.ceil(share * len(ranked)) - 1] * 1e6 for share in (0.5, 0.99))
+    return Measurement("ok", "", len(ranked), p50, p99)

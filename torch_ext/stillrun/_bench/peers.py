@@ -1,0 +1,57 @@
+"""The other ways to run a model, each called at its fastest."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from stillrun._bench.timing import Job
+from stillrun._compare import Call
+
+
+def frozen(script: Any, call: Call) -> Job:
+    return Job.of(torch.jit.freeze(script).forward, call)
+
+
+def static_runtime(script: Any, call: Call) -> Job:
+    return Job.of(torch._C._jit_to_static_module(script._c), call)
+
+
+def write_aoti(program: ExportedProgram, path: Path, freezing: bool) -> None:
+    from torch._inductor import aoti_compile_and_package, cpu_vec_isa
+
+    if not cpu_vec_isa.pick_vec_isa():
+        raise RuntimeError("Inductor finds no vector instructions, and its scalar code would be no fair peer")
+    with torch.no_grad():
+        aoti_compile_and_package(program, package_path=str(path), inductor_configs={"freezing": freezing})
+
+
+def aot_inductor(path: Path, call: Call) -> Job:
+    from torch._inductor import aoti_load_package
+
+    package = aoti_load_package(str(path), run_single_threaded=True)
+    return Job(package.loader.run, (tensors_of(call),))
+
+
+def write_onnx(model: Any, call: Call, path: Path) -> None:
+    torch.onnx.export(model, call.args, path, kwargs=call.kwargs, external_data=False, verbose=False)
+
+
+def onnx_runtime(path: Path, call: Call) -> Job:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 3  # errors only
+    # Threads that spin on after a call would slow the next runner.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), tensors_of(call), strict=True)}
+    return Job(session.run, ([slot.name for slot in session.get_outputs()], feed))
+
+
+def tensors_of(call: Call) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tuple(call)) if isinstance(leaf, torch.Tensor)]

@@ -1,0 +1,1 @@
+"""The `stillrun` command. Only `tables` and `plots` need the optional packages."""

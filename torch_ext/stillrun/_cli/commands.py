@@ -1,0 +1,90 @@
+"""What each command finds out, as the plain data that `--json` prints and that tables and plots are drawn from."""
+
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import stillrun
+from stillrun._bench.forms import PEERS
+from stillrun._cli.inputs import parse_inputs
+from stillrun._cli.streams import progress_bar
+from stillrun._compare import Call
+from stillrun._files import is_export, read_export, read_script
+
+Document = dict[str, Any]
+
+STEP_FIELDS = ("kernel", "ops", "inputs", "output", "source", "reason")
+BLOCK_FIELDS = ("offset", "bytes", "first_step", "last_step")
+
+
+class Subject(NamedTuple):
+    fast: stillrun.Model
+    original: Any
+    call: Call
+
+
+def open_subject(options: Namespace) -> Subject:
+    path: Path = options.model
+    exported = is_export(path)
+    call = parse_inputs(options.input, options.seed)
+    if exported:
+        program = read_export(path)
+        if not options.input and program.example_inputs:
+            call = Call(tuple(program.example_inputs[0]), dict(program.example_inputs[1]))
+        subject = Subject(stillrun.compile(program), program, call)
+    else:
+        subject = Subject(stillrun.load(path), read_script(path), call)
+
+    needed = [x.name for x in subject.fast._engine.schema().arguments if x.name != "self" and not x.has_default_value()]
+    if needed and not (call.args or call.kwargs):
+        raise ValueError(
+            f"stillrun: the model takes ({', '.join(needed)}). Give an --input for each, such as --input float32:1x64"
+        )
+    return subject
+
+
+def check(options: Namespace) -> Document:
+    fast, original, call = open_subject(options)
+    try:
+        difference = stillrun.check(fast, original, [call])
+    except AssertionError as mismatch:
+        (difference,) = mismatch.args
+    return {"ok": difference.is_tolerable, "message": str(difference)} | asdict(difference)
+
+
+def bench(options: Namespace) -> Document:
+    peers = list(PEERS if "all" in options.peers else dict.fromkeys(options.peers))
+    fast, original, call = open_subject(options)
+    with progress_bar() as progress:
+        results = stillrun.bench(original, call, fast=fast, peers=peers, seconds=options.seconds, progress=progress)
+    return {
+        "ok": results["stillrun"].status == "ok",
+        "threads": torch.get_num_threads(),
+        "runners": {name: asdict(result) for name, result in results.items()},
+    }
+
+
+def explain(options: Namespace) -> Document:
+    fast, _, call = open_subject(options)
+    report = fast.explain(*call.args, **call.kwargs)
+    return {
+        "steps": [fields_of(step, *STEP_FIELDS) for step in report.steps],
+        "blocks": [fields_of(block, *BLOCK_FIELDS) for block in report.blocks],
+    } | fields_of(report, "arena_bytes", "live_bytes", "fallback_ops")
+
+
+def profile(options: Namespace) -> Document:
+    fast, _, call = open_subject(options)
+    steps = fast.profile(*call.args, **call.kwargs).steps
+    return {
+        "threads": torch.get_num_threads(),
+        "microseconds": sum(step.microseconds for step in steps),
+        "steps": [fields_of(step, *STEP_FIELDS, "microseconds", "share") for step in steps],
+    }
+
+
+def fields_of(value: object, *names: str) -> Document:
+    return {name: getattr(value, name) for name in names}

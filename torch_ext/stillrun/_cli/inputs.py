@@ -1,0 +1,130 @@
+"""Makes the arguments of a call from the values of `--input`."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stillrun._compare import Call
+
+# A call keeps several copies of each input, and each copy is compared in double precision.
+MOST_ELEMENTS = 2**28
+
+# Any embedding of two rows has these, and they make a valid mask.
+INTEGER_RANGE = (0, 1)
+
+WORDS = {"true": True, "false": False, "none": None}
+TENSOR = re.compile(r"(?:(?P<dtype>[a-z][\w.]*)\s*:)?(?P<shape>[^:]*)(?::(?P<range>.*))?", re.IGNORECASE)
+TIMES = r"\s*[xX\N{MULTIPLICATION SIGN},]\s*"
+FORMS = "Give a dtype and a shape such as float32:1x64, a number, true, false, or a file of tensors"
+
+
+def parse_inputs(texts: Sequence[str], seed: int) -> Call:
+    generator = torch.Generator().manual_seed(seed)
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    for text in texts:
+        try:
+            more = parse_input(text, generator)
+            if twice := kwargs.keys() & more.kwargs.keys():
+                raise ValueError(f"'{twice.pop()}' was given already")
+        except (ValueError, RuntimeError, OSError) as error:
+            raise ValueError(f"stillrun: --input '{text}': {error}") from error
+        args += more.args
+        kwargs |= more.kwargs
+    return Call(tuple(args), kwargs)
+
+
+def parse_input(text: str, generator: torch.Generator) -> Call:
+    name, equals, rest = text.partition("=")
+    if equals and name.isidentifier() and not is_file(text):
+        return Call((), {name: parse_value(rest, generator)})
+    value = parse_value(text, generator)
+    return Call.of(tuple(value) if isinstance(value, tuple) else value)
+
+
+def is_file(text: str) -> bool:
+    with suppress(OSError, RuntimeError):
+        return Path(text).expanduser().is_file()
+    return False
+
+
+def parse_value(text: str, generator: torch.Generator) -> Any:
+    if text.lower() in WORDS:
+        return WORDS[text.lower()]
+    with suppress(ValueError):
+        return number(text)
+    return read_tensors(Path(text).expanduser()) if is_file(text) else make_tensor(text.strip(), generator)
+
+
+def number(text: str) -> int | float:
+    with suppress(ValueError):
+        return int(text)
+    return float(text)
+
+
+def read_tensors(path: Path) -> Any:
+    with path.open("rb") as file:
+        is_array = file.read(6) == b"\x93NUMPY"
+        file.seek(0)
+        if is_array:
+            import numpy
+
+            array = numpy.load(file, allow_pickle=False)
+            if array.dtype.kind not in "biufc":
+                raise ValueError(f"the array holds {array.dtype}, but a tensor holds numbers")
+            return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+        try:
+            value = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise ValueError(
+                "the file is neither .npy nor from torch.save of a tensor, or of a tuple, list or dict of tensors"
+            ) from error
+    return dict(value) if isinstance(value, Mapping) else value
+
+
+def make_tensor(text: str, generator: torch.Generator) -> torch.Tensor:
+    parts = TENSOR.fullmatch(text)
+    if not parts or not (parts["dtype"] or re.match(r"[\d\[(]", text)):
+        raise ValueError(f"there is no such file. {FORMS}")
+    dtype, shape = parse_dtype(parts["dtype"] or "float32"), parse_shape(parts["shape"])
+    is_continuous = dtype.is_floating_point or dtype.is_complex
+    if is_continuous and parts["range"] is None:
+        return torch.randn(shape, dtype=torch.promote_types(dtype, torch.float32), generator=generator).to(dtype)
+    low, high = INTEGER_RANGE if parts["range"] is None else parse_range(parts["range"])
+    if is_continuous:
+        return torch.empty(shape, dtype=dtype).uniform_(low, high, generator=generator)
+    least, most = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, min(torch.iinfo(dtype).max, 2**63 - 2))
+    if not (isinstance(low, int) and isinstance(high, int) and least <= low and high <= most):
+        raise ValueError(f"the range of {dtype} takes whole numbers from {least} to {most}")
+    return torch.randint(low, high + 1, shape, generator=generator).to(dtype)
+
+
+def parse_dtype(text: str) -> torch.dtype:
+    dtype = vars(torch).get(text.lower().removeprefix("torch."))
+    if not isinstance(dtype, torch.dtype) or str(dtype).startswith(("torch.q", "torch.bits")):
+        raise ValueError(f"'{text}' is no dtype of a plain tensor. Use one such as float32, float64, int64 or bool")
+    return dtype
+
+
+def parse_shape(text: str) -> list[int]:
+    inner = text.strip().strip("[]()").strip().removesuffix(",")
+    sizes = re.split(TIMES, inner) if inner else []
+    if not all(size.isdecimal() for size in sizes):
+        raise ValueError(f"'{text}' is no shape. {FORMS}")
+    shape = [int(size) for size in sizes]
+    if math.prod(max(size, 1) for size in shape) > MOST_ELEMENTS:
+        raise ValueError(f"the shape is too large: a made-up tensor has at most {MOST_ELEMENTS:,} elements")
+    return shape
+
+
+def parse_range(text: str) -> tuple[float, float]:
+    with suppress(ValueError):
+        low, high = map(number, text.split(".."))
+        if -math.inf < low <= high < math.inf:
+            return low, high
+    raise ValueError(f"'{text}' is no range. Give the least and the greatest value, as in 0..999")

@@ -1,0 +1,82 @@
+"""The commands' arguments, and their help."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from stillrun._bench.forms import PEERS, QUICK_PEERS
+
+INPUTS = """\
+forms of --input, one for each argument of the model:
+  float32:1x64        random values; also 1,64 or "[1, 64]", torch.float32 or float
+  int64:1x16:0..999   with the least and the greatest value (for integers, 0..1 by default)
+  3, 0.5, true, none  a plain value
+  batch.npy           real data: .npy, or torch.save of a tensor, tuple, list or dict
+  mask=bool:1x16      any of these as a keyword argument
+With no --input, a .pt2 file runs on the example inputs that it holds.
+
+A model file is code, so load only what you trust.
+Exit status: 0, 1 if stillrun's answer is wrong, 2 for bad usage or a bad file."""
+
+
+def positive(kind: type[int] | type[float], most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        value = kind(text)
+        if not 0 < value <= most:
+            raise argparse.ArgumentTypeError(f"must be above 0 and at most {most}, but is {text}")
+        return value
+
+    return number
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="stillrun",
+        description="Tells whether stillrun runs a model right, how fast, and where the time goes.",
+        epilog="example: stillrun bench model.pt --input float32:1x64",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, example: str) -> Callable[..., object]:
+        add = commands.add_parser(
+            name,
+            help=purpose,
+            description=f"{purpose[0].upper()}{purpose[1:]}.",
+            epilog=f"example:\n  stillrun {name} {example}\n\n{INPUTS}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        ).add_argument
+        add("model", type=Path, metavar="MODEL", help="a file from torch.jit.save, torch.export.save or Model.save")
+        add("--input", action="append", default=[], metavar="SPEC", help="an argument of the model; see below")
+        add("--seed", type=int, default=0, metavar="N", help="of the random inputs (default: %(default)s)")
+        add("--threads", type=positive(int, 1024), default=1, metavar="N", help="for each call (default: %(default)s)")
+        add("--json", action="store_true", help="print JSON, and nothing else, on stdout")
+        return add
+
+    command("check", "compare the answer with the unoptimised model's", "model.pt --input float32:1x64")
+
+    add = command(
+        "bench",
+        "time the model beside the unoptimised one and other runtimes",
+        "model.pt2 --input int64:1x16:0..999 --peers onnxruntime --plot times.png",
+    )
+    add(
+        "--peers",
+        nargs="*",
+        default=QUICK_PEERS,
+        choices=[*PEERS, "all"],
+        metavar="NAME",
+        help=f"any of %(choices)s (default: {' '.join(QUICK_PEERS)}; the others compile for up to minutes)",
+    )
+    add("--seconds", type=positive(float, 3600), default=5.0, metavar="S", help="of timing in all (default: 5)")
+    add("--plot", type=Path, metavar="FILE", help="draw the times, as .png, .svg or .pdf")
+
+    add = command(
+        "explain",
+        "print the plan: kernels, fused operators, fallbacks and memory",
+        "model.pt --input float32:1x3x224x224 --plot arena.png",
+    )
+    add("--plot", type=Path, metavar="FILE", help="draw the arena, as .png, .svg or .pdf")
+
+    command("profile", "print the time and the share of each step", "model.pt --input batch.npy --json")
+    parser.set_defaults(plot=None)
+    return parser
