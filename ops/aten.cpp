@@ -90,7 +90,8 @@ const AtenOverloads& find_overloads(const std::string& name, const c10::Function
   if (added) {
     entry->second = search(name, schema);
   }
-  require(entry->second.functional && entry->second.out);
+  require(entry->second.functional && entry->second.out,
+          "no kernel takes these arguments, and ATen has no `out=` form of this overload");
   return entry->second;
 }
 
@@ -111,7 +112,8 @@ c10::ScalarType probe_dtype(const AtenOverloads& overloads, Stack arguments, Bui
   for (c10::IValue& argument : arguments) {
     if (argument.isTensor() && !(argument.toTensor().dim() == 0 && builder.is_constant(argument.toTensor()))) {
       const at::Tensor& tensor = argument.toTensor();
-      require(!is_runtime_number(tensor, builder));
+      require(!is_runtime_number(tensor, builder),
+              "a number that only the call knows meets a tensor in a way that no float32 kernel covers");
       argument = at::ones(Dims(tensor.dim(), 1), tensor.scalar_type());
     }
   }
@@ -120,7 +122,7 @@ c10::ScalarType probe_dtype(const AtenOverloads& overloads, Stack arguments, Bui
 }
 
 TensorView emit_aten(Builder& builder, const AtenOverloads& overloads, Stack arguments, const TensorSpec& result) {
-  require(result.numel() > 0);
+  require(result.numel() > 0, kEmpty);
   Step step{AtenCall{overloads.out}, {}, {builder.trace.allocate(result)}};
   AtenCall& call = *step.as<AtenCall>();
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -142,7 +144,7 @@ TensorView emit_aten(Builder& builder, const AtenOverloads& overloads, Stack arg
 TensorView emit_cast(Builder& builder, const TensorView& source, const TensorSpec& result) {
   static const Handle copy =
       std::make_shared<const c10::OperatorHandle>(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", ""));
-  require(result.numel() > 0);
+  require(result.numel() > 0, kEmpty);
   TensorView output = builder.trace.allocate(result);
   builder.emit({AtenCall{copy, {c10::IValue(), c10::IValue(), false}, {1, 0}}, {source}, {output}});
   return output;

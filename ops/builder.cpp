@@ -86,7 +86,7 @@ void Builder::assign(const at::Tensor& tensor, const TensorView& value) {
 TensorView Builder::settle(const at::Tensor& tensor) {
   Place& at = place(tensor);
   if (at.rearranged || at.borrowed) {
-    require(may_move(at));
+    require(may_move(at), "inside a loop, it needs a copy of a tensor from outside the loop");
     const TensorSpec eager = at.rearranged ? at.rearranged->first : storage_spec(tensor);
     move(at, copied(at.rearranged ? at.rearranged->second : TensorView{eager, at.buffer, at.offset}, eager), eager);
   }
@@ -107,7 +107,7 @@ void Builder::copy(const TensorView& from, const TensorView& to) {
 }
 
 void Builder::overwrite(const TensorView& from, const TensorView& to) {
-  require(!trace.buffer(to).is_constant());
+  require(!trace.buffer(to).is_constant(), "it writes to a constant");
   trace.buffer(to).overwritten = true;
   if (to.numel() > 0) {
     emit({.work = Copy{}, .inputs = {from}, .outputs = {to}, .overwrites = true});
@@ -135,7 +135,7 @@ TensorView Builder::unit_along(const TensorView& view, int64_t axis) {
 }
 
 void Builder::begin_loop(int64_t trips) {
-  require(!in_loop());
+  require(!in_loop(), "it is a loop inside a loop");
   loop_start_ = places_.size();
   trace.steps.push_back({LoopBegin{trips}});
 }
@@ -152,7 +152,8 @@ void Builder::abandon_loop(size_t first) {
 
 at::Tensor Builder::advancing(const at::Tensor& first, int64_t step) {
   const Place& whole = place(first);
-  require(!whole.rearranged && !may_move(whole));
+  require(!whole.rearranged && !may_move(whole),
+          "the loop indexes a tensor that it makes itself, or one that is not in eager's layout");
   at::Tensor hollow =
       make_header(hollow_storage(static_cast<int64_t>(whole.storage.nbytes())), spec_of(first), first.storage_offset());
   Place& part = add_place(hollow.storage(), whole.buffer);

@@ -2,26 +2,10 @@
 
 #include <c10/util/flat_hash_map.h>
 
+#include "ops/decline.h"
 #include "ops/trace.h"
 
 namespace stillrun::ops {
-
-/// Thrown to leave an operator to the fallback, or a loop unrolled.
-class Declined : public std::exception {
- public:
-  explicit Declined(const char* reason) : reason_(reason) {}
-  const char* what() const noexcept override { return reason_; }
-
- private:
-  const char* reason_;
-};
-
-/// `otherwise` is a literal that tells the user of `explain` what is the case if the condition fails.
-inline void require(bool condition, const char* otherwise = "its rule does not take these arguments") {
-  if (!condition) {
-    throw Declined(otherwise);
-  }
-}
 
 /// Builds a trace while the model is run on hollow tensors.
 ///

@@ -11,7 +11,8 @@ const c10::IValue& Call::operator[](std::string_view name) const {
 }
 
 TensorView Call::floats(const c10::IValue& value) const {
-  require(value.isTensor() && value.toTensor().scalar_type() == c10::kFloat && value.toTensor().numel() > 0);
+  require(value.isTensor() && value.toTensor().scalar_type() == c10::kFloat, kNotFloat32);
+  require(value.toTensor().numel() > 0, kEmpty);
   return builder.read(value.toTensor());
 }
 
@@ -20,7 +21,7 @@ TensorView Call::per_channel(const c10::IValue& value, int64_t channels) const {
     return {};
   }
   const TensorView view = floats(value);
-  require(view.shape == Shape{channels});
+  require(view.shape == Shape{channels}, "a parameter is not a vector with one value for each channel");
   return builder.unit_along(view, 0);
 }
 
@@ -33,12 +34,14 @@ bool Call::replay() {
 bool Call::give_in_place(const TensorView& value) {
   const at::Tensor& self = tensor(0);
   const TensorSpec spec = spec_of(self);
-  require(value.dtype == spec.dtype && value.shape == spec.shape);
+  require(value.shape == spec.shape, kInvalid);
+  require(value.dtype == spec.dtype, "it writes its result to a tensor of another dtype");
 
   int64_t reach = 0;
   const Dims order = memory_order(spec);
   for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
-    require(spec.shape[*axis] == 1 || spec.strides[*axis] > reach);  // Else two indices may name one element.
+    require(spec.shape[*axis] == 1 || spec.strides[*axis] > reach,
+            "it writes to a tensor whose elements may overlap each other");
     reach += (spec.shape[*axis] - 1) * spec.strides[*axis];
   }
 
@@ -50,7 +53,8 @@ bool Call::give_in_place(const TensorView& value) {
         return a.buffer == b.buffer && a.step == b.step && (b.offset - a.offset) * a.element_bytes() >= a.span_bytes();
       };
       require(source == target || before(source, target) || before(target, source) ||
-              !builder.trace.shares_storage(source.buffer, target.buffer));
+                  !builder.trace.shares_storage(source.buffer, target.buffer),
+              "it writes to a tensor that may overlap another of its arguments");
     }
   }
   builder.assign(self, value);
@@ -58,9 +62,10 @@ bool Call::give_in_place(const TensorView& value) {
 }
 
 float to_float(const c10::Scalar& number) {
-  require(!number.isComplex());
+  require(!number.isComplex(), "a number is complex");
   const double value = number.toDouble();
-  require(!std::isfinite(value) || std::abs(value) <= std::numeric_limits<float>::max());
+  require(!std::isfinite(value) || std::abs(value) <= std::numeric_limits<float>::max(),
+          "a number is too large for float32");
   return number.isIntegral(/*includeBool=*/false) ? static_cast<float>(number.toLong()) : static_cast<float>(value);
 }
 

@@ -27,7 +27,7 @@ Formula::Value Formula::append(const Instruction& instruction) {
 }
 
 Formula::Value Formula::load(const TensorView& view) {
-  require(element_of(view.dtype).has_value());
+  require(element_of(view.dtype).has_value(), "a tensor has a dtype that the pointwise kernels cannot read");
   step_.inputs.push_back(view.expand(shape_));
   if (const auto known = view.numel() == 1 ? builder_.trace.constant(view) : std::nullopt) {
     step_.inputs.pop_back();
@@ -43,14 +43,14 @@ Formula::Value Formula::constant(float value) {
 }
 
 Formula::Value Formula::apply(const kernels::ElementwiseOp& op, c10::ArrayRef<Value> operands) {
-  require(std::ssize(operands) == op.arity);
+  require(std::ssize(operands) == op.arity, "no kernel takes this overload");
   Instruction instruction{.kind = Instruction::Kind::Apply, .op = &op};
   std::ranges::transform(operands, instruction.args.begin(), &Value::index);
   return append(instruction);
 }
 
 void Formula::store(Value value, const TensorView& destination) {
-  require(shape_.numel() > 0);
+  require(shape_.numel() > 0, kEmpty);
   step_.as<Pointwise>()->program.results = {value.index};
   step_.outputs = {destination};
   builder_.emit(std::move(step_));
@@ -66,7 +66,7 @@ TensorView apply(Builder& builder, std::string_view op, c10::ArrayRef<TensorView
   Shape shape;
   c10::SmallVector<TensorSpec, 4> specs;
   for (const TensorView& operand : operands) {
-    shape = broadcast(shape, operand.shape).value();
+    shape = require_value(broadcast(shape, operand.shape), kInvalid);
     specs.push_back(operand);
   }
   Formula formula(builder, shape);

@@ -28,24 +28,30 @@ bool eager_fuses(const Call& call) {
 
 bool scaled_dot_product_attention(Call& call) {
   const int64_t rank = call.tensor(0).dim();
-  require((rank == 3 || rank == 4) && call["dropout_p"].toDouble() == 0);
+  require(rank == 3 || rank == 4, "the query has neither 3 nor 4 dimensions");
+  require(call["dropout_p"].toDouble() == 0, "dropout_p is not 0");
   const auto heads = [&](size_t index) {
     const TensorView view = call.builder.unit_along(call.floats(call[index]), -1);
-    require(view.rank() == rank);
+    require(view.rank() == rank, "the query, key and value differ in their number of dimensions");
     return rank == 3 ? view.insert(0) : view;
   };
   const TensorView q = heads(0);
   const TensorView k = heads(1);
   const TensorView v = heads(2);
-  require(k.shape == Shape{q.shape[0], v.shape[1], v.shape[2], q.shape[3]} && v.shape[0] == q.shape[0]);
-  require(call["enable_gqa"].toBool() ? q.shape[1] % k.shape[1] == 0 : q.shape[1] == k.shape[1]);
+  require(k.shape == Shape{q.shape[0], v.shape[1], v.shape[2], q.shape[3]} && v.shape[0] == q.shape[0],
+          "the query, key and value differ in a batch or head size that would have to broadcast");
+  require(call["enable_gqa"].toBool() ? q.shape[1] % k.shape[1] == 0 : q.shape[1] == k.shape[1],
+          "the key's heads do not match the query's");
 
   const bool causal = call["is_causal"].toBool();
   TensorView mask;
   if (!call["attn_mask"].isNone()) {
     const at::Tensor& given = call["attn_mask"].toTensor();
-    require(!causal && given.dim() >= 2 && given.dim() <= rank);
-    require(rank == 4 || call.tensor(0).is_contiguous());  // Then both of eager's paths give one layout.
+    require(!causal, "it has both a mask and is_causal");
+    require(given.dim() >= 2 && given.dim() <= rank, "the mask has fewer than 2 dimensions, or more than the query");
+    // Only then do both of eager's paths give one layout.
+    require(rank == 4 || call.tensor(0).is_contiguous(),
+            "it has a mask, and a query of 3 dimensions that is not contiguous");
     mask = additive_mask(call, given).expand({q.shape[0], q.shape[1], q.shape[2], k.shape[2]});
   }
   const float scale = call["scale"].isNone() ? static_cast<float>(1 / std::sqrt(static_cast<double>(q.shape[3])))

@@ -3,6 +3,15 @@
 #include "ops/registry.h"
 
 namespace stillrun::ops {
+namespace {
+
+/// Two arguments may be one tensor, which their stand-ins do not tell.
+bool identity(Call& call) {
+  require(call[0].isNone() || call[1].isNone(), "it compares by identity with something other than None");
+  return call.replay();
+}
+
+}  // namespace
 
 void add_container_rules(Registry& registry) {
   registry.add_dataless({"prim::ListConstruct",
@@ -26,9 +35,7 @@ void add_container_rules(Registry& registry) {
                          "values",
                          "items"});
 
-  // Two arguments may be one tensor, which their stand-ins do not tell.
-  registry.add({"__is__", "__isnot__"},
-               [](Call& call) { return (call[0].isNone() || call[1].isNone()) && call.replay(); });
+  registry.add({"__is__", "__isnot__"}, identity);
 }
 
 }  // namespace stillrun::ops

@@ -18,7 +18,7 @@ TensorSpec formatted(const TensorSpec& spec, MemoryFormat format) {
   if (format == MemoryFormat::Contiguous) {
     return contiguous_spec(spec.dtype, spec.shape);
   }
-  require(spec.rank() == (format == MemoryFormat::ChannelsLast ? 4 : 5));
+  require(spec.rank() == (format == MemoryFormat::ChannelsLast ? 4 : 5), kInvalid);
   return channels_last_spec(spec.dtype, spec.shape);
 }
 
@@ -36,8 +36,9 @@ TensorView convert(Builder& builder, const at::Tensor& tensor, const TensorSpec&
     return formula.store_new(spec.dtype == c10::kBool ? formula.apply("ne", {value, formula.constant(0)}) : value,
                              spec);
   }
-  require(!c10::isComplexType(source.dtype) && source.shape == spec.shape &&
-          !tensor.unsafeGetTensorImpl()->is_wrapped_number());
+  require(!c10::isComplexType(source.dtype), "it converts from a complex dtype");
+  require(source.shape == spec.shape, "it both broadcasts and converts to a dtype other than float32");
+  require(!tensor.unsafeGetTensorImpl()->is_wrapped_number(), "it converts a number to a dtype other than float32");
   return emit_cast(builder, source, spec);
 }
 
@@ -57,16 +58,17 @@ bool clone(Call& call) {
 
 bool contiguous(Call& call) {
   const MemoryFormat format = call[1].toMemoryFormat();
-  require(format != MemoryFormat::Preserve);
+  require(format != MemoryFormat::Preserve, "the memory format is preserve_format");
   return call.tensor(0).is_contiguous(format) ? call.give(call[0])
                                               : give_copy(call, call.tensor(0).scalar_type(), format);
 }
 
 bool to(Call& call) {
   const at::Tensor& self = call.tensor(0);
-  require(call["device"].isNone() || call["device"].toDevice() == c10::Device(c10::kCPU));
-  require(call["layout"].isNone() || call["layout"].toLayout() == c10::kStrided);
-  require(call["pin_memory"].isNone() || !call["pin_memory"].toBool());
+  require(call["device"].isNone() || call["device"].toDevice() == c10::Device(c10::kCPU),
+          "the device is not plain 'cpu'");
+  require(call["layout"].isNone() || call["layout"].toLayout() == c10::kStrided, "the layout is not strided");
+  require(call["pin_memory"].isNone() || !call["pin_memory"].toBool(), "it pins memory");
   const c10::ScalarType dtype = call.has("other")        ? call["other"].toTensor().scalar_type()
                                 : call["dtype"].isNone() ? self.scalar_type()
                                                          : call["dtype"].toScalarType();
@@ -92,7 +94,9 @@ bool fill_(Call& call) {
   const TensorSpec spec = preserved_spec(spec_of(call.tensor(0)));
   if (call["value"].isTensor()) {
     const at::Tensor& value = call["value"].toTensor();
-    return value.dim() == 0 && value.scalar_type() == spec.dtype && copy_(call);
+    require(value.dim() == 0, kInvalid);
+    require(value.scalar_type() == spec.dtype, "the value is a tensor of another dtype");
+    return copy_(call);
   }
   return call.give_in_place(filled(call.builder, call.has("value") ? call["value"].toScalar() : 0, spec));
 }
@@ -115,7 +119,7 @@ void copy_pieces(Builder& builder, c10::ArrayRef<TensorView> pieces, int64_t axi
     const int64_t length = run.shape[axis];
     builder.copy(run.insert(axis, count, gap),
                  whole.narrow(axis, start, length).insert(axis, count, length * whole.strides[axis]));
-    require(builder.trace.steps.size() - first_step <= kMaxCopies);
+    require(builder.trace.steps.size() - first_step <= kMaxCopies, "it joins more than 2048 separate tensors");
     start += count * length;
     i += count;
   }
@@ -123,14 +127,14 @@ void copy_pieces(Builder& builder, c10::ArrayRef<TensorView> pieces, int64_t axi
 
 bool join(Call& call, bool stacked) {
   std::vector<at::Tensor> tensors = call[0].toTensorVector();
-  require(!tensors.empty());
+  require(!tensors.empty(), kInvalid);
   const c10::ScalarType dtype = tensors[0].scalar_type();
   // Eager stacks along any axis but a new last one by a `cat` whose axis it then splits.
   const bool splits = stacked && call[1].toInt() != -1 && call[1].toInt() != tensors[0].dim();
   std::optional<MemoryFormat> format;
   std::vector<TensorView> pieces;
   for (at::Tensor& tensor : tensors) {
-    require(tensor.scalar_type() == dtype);
+    require(tensor.scalar_type() == dtype, kMixedDtypes);
     const at::Tensor joined = stacked && !splits ? tensor.unsqueeze(-1) : tensor;
     format =
         !format || format == joined.suggest_memory_format() ? joined.suggest_memory_format() : MemoryFormat::Contiguous;
@@ -141,12 +145,12 @@ bool join(Call& call, bool stacked) {
       pieces.push_back(call.builder.read(tensor));
     }
   }
-  require(!pieces.empty());
+  require(!pieces.empty(), kEmpty);
   const int64_t axis = pieces[0].shape.axis(call[1].toInt());
   Dims sizes = pieces[0].shape.dims();
   sizes[axis] = 0;
   for (const TensorView& piece : pieces) {
-    require(piece.narrow(axis, 0, sizes[axis]).shape == sizes);
+    require(piece.narrow(axis, 0, sizes[axis]).shape == sizes, kInvalid);
     sizes[axis] += piece.shape[axis];
   }
   Dims joined = sizes;
@@ -167,11 +171,12 @@ bool join(Call& call, bool stacked) {
 }
 
 bool pad(Call& call) {
-  require(!call.has("mode") || call["mode"].toStringRef() == "constant");
+  require(!call.has("mode") || call["mode"].toStringRef() == "constant", "the padding mode is not 'constant'");
   const at::Tensor& self = call.tensor(0);
   const Dims amounts = call[1].toDimVector();
-  require(amounts.size() % 2 == 0 && std::ranges::all_of(amounts, [](int64_t n) { return n >= 0; }));
-  require(std::ranges::any_of(amounts, [](int64_t n) { return n > 0; }) && std::ssize(amounts) <= 2 * self.dim());
+  require(amounts.size() % 2 == 0 && std::ssize(amounts) <= 2 * self.dim(), kInvalid);
+  require(std::ranges::all_of(amounts, [](int64_t n) { return n >= 0; }), "some padding is negative");
+  require(std::ranges::any_of(amounts, [](int64_t n) { return n > 0; }), "all the padding is 0");
   const TensorView source = call.builder.read(self);
   Dims sizes = source.shape.dims();
   for (size_t i = 0; i < amounts.size(); ++i) {

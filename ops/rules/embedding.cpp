@@ -9,14 +9,16 @@ using Kind = kernels::Gather::Kind;
 
 TensorView table_of(Call& call) {
   TensorView table = call.floats(call[0]);
-  require(table.rank() == 2 && table.is_unit(1));
+  require(table.rank() == 2, kInvalid);
+  require(table.is_unit(1), "the table's rows are not contiguous");
   return table;
 }
 
 /// Indices as one contiguous row.
 TensorView row_of(Call& call, size_t argument) {
   const TensorView indices = call.builder.read(call.tensor(argument));
-  require((indices.dtype == c10::kLong || indices.dtype == c10::kInt) && indices.numel() > 0);
+  require(indices.dtype == c10::kLong || indices.dtype == c10::kInt, "the indices are neither int64 nor int32");
+  require(indices.numel() > 0, kEmpty);
   return call.builder.unit_along(call.builder.reshaped(indices, {indices.numel()}), 0);
 }
 
@@ -40,13 +42,16 @@ int64_t even_bag_size(const Trace& trace, const TensorView& starts, int64_t indi
 
 bool embedding_bag(Call& call) {
   const int64_t mode = call["mode"].toInt();
-  require((mode == 0 || mode == 1) && call["per_sample_weights"].isNone() && call["padding_idx"].isNone());
-  require(!call["include_last_offset"].toBool() && call.tensor(1).dim() == 1 && call.tensor(2).dim() == 1);
-  require(std::ranges::count(call.used.slice(1), true) == 0);  // The other results serve the backward pass.
+  require(mode == 0 || mode == 1, "the mode is neither 'sum' nor 'mean'");
+  require(call["per_sample_weights"].isNone(), "it has per_sample_weights");
+  require(call["padding_idx"].isNone(), "it has a padding_idx");
+  require(!call["include_last_offset"].toBool(), "it has include_last_offset");
+  require(call.tensor(1).dim() == 1 && call.tensor(2).dim() == 1, "the indices or the offsets are not a vector");
+  require(std::ranges::count(call.used.slice(1), true) == 0, "the model reads a result that serves the backward pass");
   const TensorView table = table_of(call);
   const TensorView indices = row_of(call, 1);
   const TensorView starts = row_of(call, 2);
-  require(starts.dtype == indices.dtype);
+  require(starts.dtype == indices.dtype, "the indices and the offsets differ in dtype");
   const int64_t bag_size = even_bag_size(call.builder.trace, starts, indices.numel());
   const TensorView bags = call.builder.trace.allocate(contiguous_spec(c10::kFloat, {starts.numel(), table.shape[1]}));
   call.builder.emit({Gather{mode == 0 ? Kind::Sum : Kind::Mean, bag_size},

@@ -13,9 +13,11 @@ constexpr int64_t kMaxSourceBytes = int64_t{16} << 20;
 
 bool pick(Call& call) {
   const TensorSpec source = spec_of(call.tensor(0));
-  require(source.span_bytes() <= kMaxSourceBytes && source.numel() > 0);
+  require(source.span_bytes() <= kMaxSourceBytes, "the indexed tensor is larger than 16 MiB");
+  require(source.numel() > 0, kEmpty);
   const auto require_known = [&](const c10::IValue& value) {
-    require(!value.isTensor() || (is_plain(value.toTensor()) && call.builder.is_constant(value.toTensor())));
+    require(!value.isTensor() || (is_plain(value.toTensor()) && call.builder.is_constant(value.toTensor())),
+            "the positions depend on the data, not on shapes and constants alone");
   };
   for (const c10::IValue& argument : c10::ArrayRef(call.arguments).slice(1)) {
     std::ranges::for_each(argument.isList() ? argument.toListRef() : c10::ArrayRef(argument), require_known);
@@ -27,7 +29,7 @@ bool pick(Call& call) {
   trial[0] = at::empty_strided(source.shape.dims(), source.strides, source.dtype).zero_();
   call.op.run(trial);
   const TensorSpec result = spec_of(trial[0].toTensor());
-  require(result.is_dense());
+  require(result.is_dense(), "its result has gaps in memory");
   return call.give(emit_aten(call.builder, overloads, call.arguments, result), result);
 }
 

@@ -10,12 +10,15 @@ namespace {
 
 /// A program holds a few whole rows in scratch memory, which should stay in the cache.
 constexpr int64_t kMaxRow = 65536;
+constexpr const char* kLongRow = "it normalises more than 65536 elements at a time";
 
 bool softmax(Call& call, std::string_view op) {
-  require(call["dtype"].isNone() || call["dtype"].toScalarType() == c10::kFloat);
+  require(call["dtype"].isNone() || call["dtype"].toScalarType() == c10::kFloat,
+          "it asks for a dtype other than float32");
+  require(call.tensor(0).dim() > 0, "the input has no dimensions");
   const int64_t axis = call[1].toInt();
   const TensorView rows = call.floats(call[0]).transpose(axis, -1);
-  require(rows.shape[-1] <= kMaxRow);
+  require(rows.shape[-1] <= kMaxRow, kLongRow);
   Formula formula(call.builder, rows.shape);
   const TensorView result =
       formula.store_new(formula.apply(op, {formula.load(rows)}), contiguous_spec(c10::kFloat, rows.shape));
@@ -26,8 +29,8 @@ bool normalize_rows(Call& call, std::string_view op) {
   const TensorView x = call.floats(call[0]);
   const Shape row = call["normalized_shape"].toDimVector();
   const int64_t outer_rank = x.rank() - row.rank();
-  require(row.rank() > 0 && outer_rank >= 0 && row == c10::IntArrayRef(x.shape.dims()).slice(outer_rank));
-  require(row.numel() <= kMaxRow);
+  require(row.rank() > 0 && outer_rank >= 0 && row == c10::IntArrayRef(x.shape.dims()).slice(outer_rank), kInvalid);
+  require(row.numel() <= kMaxRow, kLongRow);
   Dims sizes(x.shape.dims().begin(), x.shape.dims().begin() + outer_rank);
   sizes.push_back(row.numel());
 
@@ -37,11 +40,16 @@ bool normalize_rows(Call& call, std::string_view op) {
   for (const auto& [name, combine] : {std::pair{"weight", "mul"}, {"bias", "add"}}) {
     if (!call[name].isNone()) {
       const TensorView factor = call.floats(call[name]);
-      require(factor.shape == row);
+      require(factor.shape == row, kInvalid);
       value = formula.apply(combine, {value, formula.load(call.builder.reshaped(factor, {row.numel()}))});
     }
   }
   return call.give_contiguous(formula.store_new(value, contiguous_spec(c10::kFloat, sizes)).reshape(x.shape).value());
+}
+
+bool rms_norm(Call& call) {
+  require(call.tensor(0).is_contiguous(), kNotContiguous);
+  return normalize_rows(call, "rms_normalize");
 }
 
 /// With running statistics it is a scale and a shift per channel, which a product before it takes as its epilogue.
@@ -49,10 +57,13 @@ bool batch_norm(Call& call) {
   const at::Tensor& input = call.tensor(0);
   const TensorView x = call.floats(call[0]);
   const double eps = call["eps"].toDouble();
-  require(!call["training"].toBool() && x.rank() >= 2 && eps > 0);
+  require(!call["training"].toBool(), "it uses the batch's own statistics, as in training mode");
+  require(x.rank() >= 2, "the input has no dimension for channels");
+  require(eps > 0, "eps is not positive");
   Trace& trace = call.builder.trace;
   const auto constant = [&](const char* name) {
-    return trace.constant(call.per_channel(call[name], x.shape[1])).value();
+    return require_value(trace.constant(call.per_channel(call[name], x.shape[1])),
+                         "its statistics, weight and bias are not all constants");
   };
   at::Tensor scale = at::rsqrt(constant("running_var").add(eps));
   if (!call["weight"].isNone()) {
@@ -77,8 +88,7 @@ void add_normalization_rules(Registry& registry) {
   registry.add({"softmax"}, [](Call& call) { return softmax(call, "softmax"); });
   registry.add({"log_softmax"}, [](Call& call) { return softmax(call, "log_softmax"); });
   registry.add({"layer_norm"}, [](Call& call) { return normalize_rows(call, "standardize"); });
-  registry.add({"rms_norm"},
-               [](Call& call) { return call.tensor(0).is_contiguous() && normalize_rows(call, "rms_normalize"); });
+  registry.add({"rms_norm"}, rms_norm);
   registry.add({"batch_norm"}, batch_norm);
 }
 

@@ -40,17 +40,17 @@ struct Spelling {
 /// `a + sign * alpha * b`.
 Value scaled_sum(const Operands& x, size_t a, size_t b, float sign) {
   const c10::Scalar alpha = x.call[2].toScalar();
-  require(!alpha.isBoolean());
+  require(!alpha.isBoolean(), "alpha is a bool");
   for (const size_t i : {a, b}) {
-    require(sign > 0 ||
-            !(x.call[i].isBool() || (x.call[i].isTensor() && x.call.tensor(i).scalar_type() == c10::kBool)));
+    require(sign > 0 || !(x.call[i].isBool() || (x.call[i].isTensor() && x.call.tensor(i).scalar_type() == c10::kBool)),
+            kInvalid);
   }
   return alpha.equal(1) ? x.apply(sign > 0 ? "add" : "sub", {x[a], x[b]})
                         : x.apply("add_scaled", {x[a], x[b], x.formula.constant(sign * to_float(alpha))});
 }
 
 Value divide(const Operands& x) {
-  require(x.call["rounding_mode"].isNone());
+  require(x.call["rounding_mode"].isNone(), "it has a rounding_mode");
   return x.apply("div", {x[0], x[1]});
 }
 
@@ -62,18 +62,18 @@ Value clamp(const Operands& x) {
 }
 
 Value hardtanh(const Operands& x) {
-  require(x.call[1].toScalar().toDouble() <= x.call[2].toScalar().toDouble());
+  require(x.call[1].toScalar().toDouble() <= x.call[2].toScalar().toDouble(), "the bounds are out of order");
   return x.apply("hardtanh", {x[0], x[1], x[2]});
 }
 
 Value celu(const Operands& x) {
-  require(!x.call[1].toScalar().equal(0));
+  require(!x.call[1].toScalar().equal(0), kInvalid);
   return x.apply("celu", {x[0], x[1]});
 }
 
 Value gelu(const Operands& x) {
   const std::string& approximation = x.call[1].toStringRef();
-  require(approximation == "none" || approximation == "tanh");
+  require(approximation == "none" || approximation == "tanh", kInvalid);
   return x.apply(approximation == "none" ? "gelu" : "gelu_tanh", {x[0]});
 }
 
@@ -83,7 +83,7 @@ Value nan_to_num(const Operands& x) {
 }
 
 Value masked_fill(const Operands& x) {
-  require(!x.call[2].isTensor() || x.call.tensor(2).dim() == 0);
+  require(!x.call[2].isTensor() || x.call.tensor(2).dim() == 0, kInvalid);
   return x.apply("masked_fill", {x[0], x[1], x[2]});
 }
 
@@ -95,7 +95,7 @@ Value power(const Operands& x) {
     const Value square = x.apply("square", {base});
     return exponent == 2 ? square : x.apply("mul", {square, base});
   }
-  require(std::abs(exponent) == 0.5 || exponent == -1);
+  require(std::abs(exponent) == 0.5 || exponent == -1, "the exponent is none of 2, 3, 0.5, -0.5 and -1");
   return x.apply(exponent == 0.5 ? "sqrt" : exponent == -0.5 ? "rsqrt" : "reciprocal", {base});
 }
 
@@ -186,16 +186,16 @@ struct Geometry {
   /// Eager first copies each operand to `common`, the dtype in which it computes, which can change its strides.
   Geometry(Call& call, std::optional<c10::ScalarType> common, int condition) {
     for (size_t i = 0; i < call.arguments.size(); ++i) {
-      require(!call[i].isList());
+      require(!call[i].isList(), "an argument is a list");
       if (call[i].isTensor()) {
         const TensorSpec spec = spec_of(call.tensor(i));
         const bool copied = common && spec.dtype != common && !std::cmp_equal(i, condition);
-        shape = broadcast(shape, spec.shape).value();
+        shape = require_value(broadcast(shape, spec.shape), kInvalid);
         eager.push_back(copied ? preserved_spec(spec) : spec);
         real.push_back(call.builder.read(call.tensor(i)));
       }
     }
-    require(!eager.empty());
+    require(!eager.empty(), "no argument is a tensor");
   }
 };
 
@@ -216,9 +216,6 @@ bool finish(Call& call, const std::string& name, Geometry& geometry, const Tenso
 }
 
 bool fused(Call& call, const std::string& name, const Spelling& spelling) {
-  if (!is_float32(call, spelling)) {
-    return false;
-  }
   const bool logical = spelling.typing == Typing::Logical;
   Geometry geometry(call, logical ? c10::kBool : c10::kFloat, spelling.condition);
   if (spelling.promotes && std::ranges::any_of(c10::ArrayRef(call.arguments).slice(0, spelling.condition == 0 ? 3 : 2),
@@ -238,7 +235,8 @@ bool by_aten(Call& call, const std::string& name) {
   const TensorSpec spec = pointwise_spec(dtype, geometry.shape, geometry.real);
   // Some of these operators are made of others, or convert their operands, and lay out the result in their own ways.
   require(call.op.access[0].written || std::ranges::all_of(geometry.eager, &TensorSpec::is_contiguous) ||
-          (geometry.eager.size() == 1 && geometry.eager[0].is_dense() && call[0].isTensor()));
+              (geometry.eager.size() == 1 && geometry.eager[0].is_dense() && call[0].isTensor()),
+          "it runs in ATen, and an operand is not contiguous");
   return finish(call, name, geometry, emit_aten(call.builder, overloads, call.arguments, spec));
 }
 
@@ -247,12 +245,11 @@ void add(Registry& registry, const std::string& name, const std::optional<Spelli
   const std::string in_place = name.starts_with("__") ? "__i" + name.substr(2) : name + "_";
   registry.add({name, in_place}, [name, spelling](Call& call) {
     // The same names serve numbers, strings and lists, and `where` with one argument is not pointwise.
-    if (call.op.schema->returns()[0].type()->kind() != c10::TypeKind::TensorType) {
-      return false;
-    }
+    require(call.op.schema->returns()[0].type()->kind() == c10::TypeKind::TensorType,
+            "this overload does not return a tensor");
     try {
-      if (spelling && fused(call, name, *spelling)) {
-        return true;
+      if (spelling && is_float32(call, *spelling)) {
+        return fused(call, name, *spelling);
       }
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next tier decides.
     }
@@ -263,11 +260,13 @@ void add(Registry& registry, const std::string& name, const std::optional<Spelli
 bool prelu(Call& call) {
   const TensorView x = call.floats(call[0]);
   TensorView slopes = call.floats(call[1]);
-  require(x.rank() >= 2 && slopes.rank() == 1 && (slopes.numel() == 1 || slopes.numel() == x.shape[1]));
+  require(x.rank() >= 2, "the input has no dimension for channels");
+  require(slopes.rank() == 1 && (slopes.numel() == 1 || slopes.numel() == x.shape[1]),
+          "the weight is not a vector of one slope, or of one for each channel");
   while (slopes.rank() < x.rank() - 1) {
     slopes = slopes.insert(1);
   }
-  require(call.tensor(0).is_contiguous());
+  require(call.tensor(0).is_contiguous(), kNotContiguous);
   return call.give_contiguous(apply(call.builder, "prelu", {x, slopes}));
 }
 
@@ -275,7 +274,8 @@ bool glu(Call& call) {
   const TensorView x = call.floats(call[0]);
   const int64_t axis = call[1].toInt();
   const int64_t half = x.shape[axis] / 2;
-  require(x.shape[axis] % 2 == 0 && call.tensor(0).is_contiguous());
+  require(x.shape[axis] % 2 == 0, kInvalid);
+  require(call.tensor(0).is_contiguous(), kNotContiguous);
   const TensorView gate = apply(call.builder, "sigmoid", {x.narrow(axis, half, half)});
   return call.give_contiguous(apply(call.builder, "mul", {x.narrow(axis, 0, half), gate}));
 }

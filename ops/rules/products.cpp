@@ -25,7 +25,7 @@ TensorView operand(Call& call, size_t index) {
 
 /// `matmul`'s treatment of vectors: a row on the left, a column on the right, and that axis dropped afterwards.
 TensorView multiply(Call& call, const TensorView& a, const TensorView& b, const TensorView& bias = {}) {
-  require(a.rank() > 0 && b.rank() > 0);
+  require(a.rank() > 0 && b.rank() > 0, kInvalid);
   TensorView result = emit_product(call, a.rank() == 1 ? a.insert(0) : a, b.rank() == 1 ? b.insert(1) : b, bias);
   result = a.rank() == 1 ? result.select(-2, 0) : result;
   return b.rank() == 1 ? result.select(-1, 0) : result;
@@ -35,15 +35,21 @@ bool matmul(Call& call) {
   return call.give_contiguous(multiply(call, operand(call, 0), operand(call, 1)));
 }
 
-/// `mm` and `bmm` take one rank, and do not broadcast.
-bool same_batch(const TensorView& a, const TensorView& b, int64_t rank) {
-  return a.rank() == rank && b.rank() == rank && batch_of(a) == batch_of(b);
+/// `mm`, `bmm` and their forms with an addend take one rank, and do not broadcast.
+void require_same_batch(const Call& call, const TensorView& a, const TensorView& b, int64_t rank) {
+  require(!call.has("out_dtype"), "it has an out_dtype");
+  require(a.rank() == rank && b.rank() == rank && batch_of(a) == batch_of(b), kInvalid);
+}
+
+bool plain_product(Call& call, int64_t rank) {
+  require_same_batch(call, operand(call, 0), operand(call, 1), rank);
+  return matmul(call);
 }
 
 bool linear(Call& call) {
   const TensorView weight = operand(call, 1);
-  return weight.rank() == 2 &&
-         call.give_contiguous(multiply(call, operand(call, 0), weight.transpose(0, 1), operand(call, 2)));
+  require(weight.rank() == 2, "the weight is not a matrix");
+  return call.give_contiguous(multiply(call, operand(call, 0), weight.transpose(0, 1), operand(call, 2)));
 }
 
 bool add_product(Call& call, int64_t rank) {
@@ -51,11 +57,13 @@ bool add_product(Call& call, int64_t rank) {
   const TensorView a = operand(call, 1);
   const TensorView b = operand(call, 2);
   const Epilogue epilogue{call["alpha"].toScalar().toDouble(), call["beta"].toScalar().toDouble()};
+  require_same_batch(call, a, b, rank);
   // BLAS does not look at a product that is scaled by 0, nor at such an addend.
-  require(same_batch(a, b, rank) && !call.has("out_dtype") && std::isnormal(to_float(epilogue.alpha)));
+  require(std::isnormal(to_float(epilogue.alpha)), "alpha is 0, denormal or not finite");
   const Shape shape = with_matrix(batch_of(a), a.shape[-2], b.shape[-1]);
   const TensorView expanded = addend.expand(shape);
-  require(addend.dtype == a.dtype && (epilogue.beta == 0 || std::isnormal(to_float(epilogue.beta))));
+  require(addend.dtype == a.dtype, kMixedDtypes);
+  require(epilogue.beta == 0 || std::isnormal(to_float(epilogue.beta)), "beta is denormal or not finite");
   const bool is_bias = epilogue.beta == 1 && addend.shape == Shape{shape[-1]};
   const TensorView result = emit_product(call, a, b, is_bias ? addend : TensorView(),
                                          is_bias || epilogue.beta == 0 ? TensorView() : expanded, epilogue);
@@ -71,11 +79,13 @@ TensorView emit_product(Call& call, TensorView left, const TensorView& right, co
   const int64_t rows = left.shape[-2];
   const int64_t depth = left.shape[-1];
   const int64_t columns = right.shape[-1];
-  require((dtype == c10::kFloat || dtype == c10::kDouble) && right.dtype == dtype && right.shape[-2] == depth);
-  require(left.numel() > 0 && right.numel() > 0);
-  require(!bias.present() || (bias.dtype == dtype && bias.shape == Shape{columns}));
+  require(dtype == c10::kFloat || dtype == c10::kDouble, "a tensor is neither float32 nor float64");
+  require(right.dtype == dtype && (!bias.present() || bias.dtype == dtype), kMixedDtypes);
+  require(right.shape[-2] == depth, kInvalid);
+  require(left.numel() > 0 && right.numel() > 0, kEmpty);
+  require(!bias.present() || bias.shape == Shape{columns}, "the bias is not a vector with one value for each column");
 
-  const Shape batch = broadcast(batch_of(left), batch_of(right)).value();
+  const Shape batch = require_value(broadcast(batch_of(left), batch_of(right)), kInvalid);
   const bool packable = is_packable(right, builder.trace);
   const bool blas =
       call.blas_only || dtype != c10::kFloat ||
@@ -93,11 +103,8 @@ TensorView emit_product(Call& call, TensorView left, const TensorView& right, co
 }
 
 void add_product_rules(Registry& registry) {
-  for (const auto& [name, rank] : {std::pair{"mm", 2}, {"bmm", 3}}) {
-    registry.add_packing({name}, [rank = rank](Call& call) {
-      return call.arguments.size() == 2 && same_batch(operand(call, 0), operand(call, 1), rank) && matmul(call);
-    });
-  }
+  registry.add_packing({"mm"}, [](Call& call) { return plain_product(call, 2); });
+  registry.add_packing({"bmm"}, [](Call& call) { return plain_product(call, 3); });
   registry.add_packing({"matmul"}, matmul);
   registry.add_packing({"linear"}, linear);
   registry.add_packing({"addmm", "addmm_"}, [](Call& call) { return add_product(call, 2); });

@@ -59,8 +59,9 @@ void scan(Call& call, const Cell& cell, const TensorView& input, const TensorVie
 
 bool recurrent(Call& call, bool is_lstm) {
   Builder& builder = call.builder;
-  require(call.has("batch_first") && !builder.in_loop() &&
-          (!call["train"].toBool() || call["dropout"].toDouble() == 0));
+  require(call.has("batch_first"), "the input is a packed sequence");
+  require(!builder.in_loop(), "it is inside a loop");
+  require(!call["train"].toBool() || call["dropout"].toDouble() == 0, "it has dropout, and is in training mode");
   const bool batch_first = call["batch_first"].toBool();
   const bool has_biases = call["has_biases"].toBool();
   const int64_t layers = call["num_layers"].toInt();
@@ -69,20 +70,24 @@ bool recurrent(Call& call, bool is_lstm) {
   constexpr int64_t kMaxLayers = 32;
 
   TensorView sequence = call.floats(call[0]);
-  require(sequence.rank() == 3 && layers > 0 && layers <= kMaxLayers);
+  require(sequence.rank() == 3 && layers > 0, kInvalid);
+  require(layers <= kMaxLayers, "it has more than 32 layers");
   sequence = batch_first ? sequence.transpose(0, 1) : sequence;
   c10::SmallVector<TensorView, 2> states;
   for (const c10::IValue& initial : is_lstm ? call["hx"].toListRef() : c10::ArrayRef(call["hx"])) {
     const TensorView view = call.floats(initial);
     states.push_back(builder.copied(view, contiguous_spec(c10::kFloat, view.shape)));
-    require(view.shape == Shape{layers * directions, sequence.shape[1], states[0].shape[2]});
+    require(view.shape == Shape{layers * directions, sequence.shape[1], states[0].shape[2]},
+            "it has a proj_size, or a state of the wrong shape");
   }
-  require(states.size() == (is_lstm ? 2 : 1));
+  require(states.size() == (is_lstm ? 2 : 1), kInvalid);
   const int64_t width = states[0].shape[2];
 
   const c10::ArrayRef<c10::IValue> parameters = call["params"].toListRef();
   const int64_t per_cell = has_biases ? 4 : 2;
-  require(std::ssize(parameters) == layers * directions * per_cell);
+  require(std::ssize(parameters) == layers * directions * per_cell,
+          "it has a proj_size, or the wrong number of weights");
+  constexpr const char* kWeightShape = "a weight's shape does not fit the input and the state";
   std::vector<Cell> cells;
   for (int64_t i = 0; i < layers * directions; ++i) {
     const auto bias = [&](int64_t which) {
@@ -90,9 +95,10 @@ bool recurrent(Call& call, bool is_lstm) {
     };
     cells.push_back({call.floats(parameters[i * per_cell]), call.floats(parameters[i * per_cell + 1]), bias(2), bias(3),
                      states[0].select(0, i), is_lstm ? states[1].select(0, i) : TensorView()});
-    require(cells[i].input_weight.shape ==
-            Shape{gates * width, i < directions ? sequence.shape[2] : directions * width});
-    require(cells[i].state_weight.shape == Shape{gates * width, width});
+    require(
+        cells[i].input_weight.shape == Shape{gates * width, i < directions ? sequence.shape[2] : directions * width},
+        kWeightShape);
+    require(cells[i].state_weight.shape == Shape{gates * width, width}, kWeightShape);
   }
 
   for (int64_t layer = 0; layer < layers; ++layer) {

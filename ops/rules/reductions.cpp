@@ -12,7 +12,7 @@ using Kind = kernels::Reduce::Kind;
 c10::SmallVector<bool, 8> reduced_axes(const Shape& shape, c10::IntArrayRef axes) {
   c10::SmallVector<bool, 8> reduced(shape.rank(), axes.empty());
   for (const int64_t axis : axes) {
-    require(!std::exchange(reduced[shape.axis(axis)], true));
+    require(!std::exchange(reduced[shape.axis(axis)], true), kInvalid);
   }
   return reduced;
 }
@@ -40,7 +40,7 @@ bool keeps_axes(const Call& call) {
 bool by_aten(Call& call, const Shape& shape) {
   const AtenOverloads& overloads = find_overloads(call.op.name.toQualString(), *call.op.schema);
   const c10::ScalarType dtype = probe_dtype(overloads, call.arguments, call.builder);
-  require(call.tensor(0).numel() > 0);
+  require(call.tensor(0).numel() > 0, kEmpty);
   return call.give_contiguous(emit_aten(call.builder, overloads, call.arguments, contiguous_spec(dtype, shape)));
 }
 
@@ -54,17 +54,22 @@ bool reduce(Call& call, Kind kind) {
 
 /// `max` and `min` of a whole tensor, or along an axis when nothing reads the indices.
 bool extreme(Call& call, Kind kind) {
-  require(!call.has("other") && call.tensor(0).scalar_type() == c10::kFloat);
+  require(!call.has("other"), "it compares two tensors, which has a kernel as torch.maximum or torch.minimum");
+  require(call.tensor(0).scalar_type() == c10::kFloat, kNotFloat32);
   if (call.used.size() == 1) {
     return reduce(call, kind);
   }
-  return !call.used[1] && reduce(call, kind) && call.give(c10::IValue());
+  require(!call.used[1], "the model reads the indices");
+  reduce(call, kind);
+  return call.give(c10::IValue());
 }
 
 bool norm(Call& call) {
   const c10::IValue& order = call.has("ord") ? call["ord"] : call["p"];
-  return order.isScalar() && order.toScalar().equal(2) && call.tensor(0).scalar_type() == c10::kFloat &&
-         call["dtype"].isNone() && reduce(call, Kind::Norm);
+  require(order.isScalar() && order.toScalar().equal(2), "the order of the norm is not given as 2");
+  require(call.tensor(0).scalar_type() == c10::kFloat, kNotFloat32);
+  require(call["dtype"].isNone(), "it has a dtype argument");
+  return reduce(call, Kind::Norm);
 }
 
 }  // namespace

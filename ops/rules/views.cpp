@@ -24,10 +24,12 @@ bool reshape(Call& call) {
 
 bool flatten(Call& call) {
   const Shape shape = call.tensor(0).sizes();
+  require(shape.rank() > 0, "the input has no dimensions");
   const int64_t first = shape.axis(call[1].toInt());
   const int64_t last = shape.axis(call[2].toInt());
   if (first >= last) {
-    return first == last && call.give(call[0]);
+    require(first == last, kInvalid);
+    return call.give(call[0]);
   }
   Dims sizes = shape.dims();
   sizes[first] = Shape(c10::IntArrayRef(sizes).slice(first, last - first + 1)).numel();
@@ -37,13 +39,21 @@ bool flatten(Call& call) {
 
 /// For views with an overload that takes a position as a tensor, and would read it.
 bool view_by_numbers(Call& call) {
-  return std::none_of(call.arguments.begin() + 1, call.arguments.end(), std::mem_fn(&c10::IValue::isTensor)) &&
-         call.replay();
+  require(std::none_of(call.arguments.begin() + 1, call.arguments.end(), std::mem_fn(&c10::IValue::isTensor)),
+          "a position is given as a tensor");
+  return call.replay();
+}
+
+bool view_by_sizes(Call& call) {
+  require(call[1].isList(), "it views the elements as another dtype");
+  return call.replay();
 }
 
 bool dropout(Call& call) {
   const double p = call[1].toDouble();
-  return p >= 0 && p <= 1 && (p == 0 || !call[2].toBool()) && call.give(call[0]);
+  require(p >= 0 && p <= 1, kInvalid);
+  require(p == 0 || !call[2].toBool(), "it drops elements at random, as in training mode");
+  return call.give(call[0]);
 }
 
 /// A tensor that takes its shape or dtype from another is a constant of the plan.
@@ -51,9 +61,10 @@ bool make_like(Call& call) {
   constexpr int64_t kMaxElements = 1 << 20;
   const at::Tensor& self = call.tensor(0);
   const Shape shape = call.has("size") ? Shape(call["size"].toDimVector()) : Shape(self.sizes());
-  require(shape.numel() <= kMaxElements && call.replay());
+  require(shape.numel() <= kMaxElements, "it makes more than 1048576 elements, too many to keep as a constant");
+  call.replay();
   const at::Tensor& result = call.results[0].toTensor();
-  require(is_plain(result));
+  require(is_plain(result), "its result is not a dense tensor on the CPU");
   call.builder.adopt(result);
   return true;
 }
@@ -70,7 +81,7 @@ void add_view_rules(Registry& registry) {
        "expand_as", "broadcast_to", "view_as", "chunk",     "unsafe_chunk", "split",     "split_with_sizes", "unbind",
        "unfold",    "diagonal"});
   registry.add({"narrow", "tensor_split"}, view_by_numbers);
-  registry.add({"view", "_unsafe_view"}, [](Call& call) { return call[1].isList() && call.replay(); });
+  registry.add({"view", "_unsafe_view"}, view_by_sizes);
   registry.add({"reshape"}, reshape);
   registry.add({"reshape_as"}, [](Call& call) { return reshape_to(call, call.tensor(1).sizes()); });
   registry.add({"flatten"}, flatten);

@@ -11,15 +11,18 @@ using PoolKind = kernels::Pool::Kind;
 
 /// A batch of signals is a batch of images one pixel high.
 TensorView as_images(const TensorView& view, int64_t dimensions) {
-  require(view.rank() == dimensions + 2);
+  require(view.rank() == dimensions + 2,
+          "the input has no batch dimension, or a tensor has the wrong number of dimensions");
   return dimensions == 1 ? view.insert(2) : view;
 }
 
 /// An argument with a value for each dimension, none below `least`, which is also the value for a missing height.
 Pair pair_of(const c10::IValue& argument, int64_t dimensions, int64_t least) {
   const Dims values = argument.toDimVector();
-  require((values.size() == 1 || std::ssize(values) == dimensions) && std::ranges::min(values) >= least);
-  require(std::ranges::max(values) <= std::numeric_limits<int32_t>::max());
+  require((values.size() == 1 || std::ssize(values) == dimensions) && std::ranges::min(values) >= least,
+          "a size, stride, padding or dilation is too small, or has the wrong number of values");
+  require(std::ranges::max(values) <= std::numeric_limits<int32_t>::max(),
+          "a size, stride, padding or dilation exceeds 32 bits");
   return {dimensions == 1 ? least : values.front(), values.back()};
 }
 
@@ -29,7 +32,7 @@ TensorView allocate_images(Call& call, const TensorView& input, int64_t channels
   for (const int axis : {0, 1}) {
     const int64_t slack =
         input.shape[2 + axis] + 2 * sliding.padding[axis] - sliding.dilation[axis] * (sliding.size[axis] - 1) - 1;
-    require(slack >= 0);
+    require(slack >= 0, "the window is larger than the padded input");
     const int64_t whole = slack / sliding.stride[axis] + 1;
     const bool overhangs = rounds_up && slack % sliding.stride[axis] != 0 &&
                            whole * sliding.stride[axis] < input.shape[2 + axis] + sliding.padding[axis];
@@ -56,21 +59,22 @@ Pair padding_of(const Call& call, const Sliding& sliding, int64_t dimensions) {
     return {0, 0};
   }
   const Pair total{sliding.dilation[0] * (sliding.size[0] - 1), sliding.dilation[1] * (sliding.size[1] - 1)};
-  require(call["padding"].toStringRef() == "same" && sliding.stride == Pair{1, 1});
-  require(total[0] % 2 == 0 && total[1] % 2 == 0);
+  require(call["padding"].toStringRef() == "same" && sliding.stride == Pair{1, 1}, kInvalid);
+  require(total[0] % 2 == 0 && total[1] % 2 == 0, "padding='same' pads one side more than the other");
   return {total[0] / 2, total[1] / 2};
 }
 
 bool convolution(Call& call, int64_t dimensions) {
-  require(dimensions == 1 || dimensions == 2);
+  require(dimensions == 1 || dimensions == 2, "it is neither a 1-D nor a 2-D convolution");
   if (call.has("transposed")) {
-    require(!call["transposed"].toBool() && pair_of(call["output_padding"], dimensions, 0) == Pair{0, 0});
+    require(!call["transposed"].toBool(), "it is a transposed convolution");
+    require(pair_of(call["output_padding"], dimensions, 0) == Pair{0, 0}, "it has an output_padding");
   }
   const TensorView input = as_images(call.floats(call[0]), dimensions);
   const TensorView weight = as_images(call.floats(call[1]), dimensions);
   const int64_t groups = call["groups"].toInt();
-  require(call.builder.is_constant(call.tensor(1)));
-  require(groups > 0 && weight.shape[0] % groups == 0 && weight.shape[1] * groups == input.shape[1]);
+  require(call.builder.is_constant(call.tensor(1)), "the weight is not a constant");
+  require(groups > 0 && weight.shape[0] % groups == 0 && weight.shape[1] * groups == input.shape[1], kInvalid);
 
   Sliding sliding{{weight.shape[2], weight.shape[3]},
                   pair_of(call["stride"], dimensions, 1),
@@ -94,16 +98,18 @@ TensorView emit_pool(Call& call, PoolKind kind, const TensorView& input, const S
 
 bool pool(Call& call, int64_t dimensions) {
   const bool maximum = call.has("dilation");
+  require(call["divisor_override"].isNone(), "it has a divisor_override");
   // A window that overhangs the padding has a divisor of its own.
-  require(call["divisor_override"].isNone() &&
-          (maximum || !call["ceil_mode"].toBool() || !call["count_include_pad"].toBool()));
+  require(maximum || !call["ceil_mode"].toBool() || !call["count_include_pad"].toBool(),
+          "it has both ceil_mode and count_include_pad");
   Sliding sliding{pair_of(call["kernel_size"], dimensions, 1)};
   sliding.stride = call["stride"].toListRef().empty() ? sliding.size : pair_of(call["stride"], dimensions, 1);
   sliding.padding = pair_of(call["padding"], dimensions, 0);
-  require(2 * sliding.padding[0] <= sliding.size[0] && 2 * sliding.padding[1] <= sliding.size[1]);
+  require(2 * sliding.padding[0] <= sliding.size[0] && 2 * sliding.padding[1] <= sliding.size[1], kInvalid);
   if (maximum) {
     sliding.dilation = pair_of(call["dilation"], dimensions, 1);
-    require(sliding.dilation == Pair{1, 1} || sliding.padding == Pair{0, 0});  // Else a window may hold no pixel.
+    // With both, a window may hold no pixel.
+    require(sliding.dilation == Pair{1, 1} || sliding.padding == Pair{0, 0}, "it has both dilation and padding");
   }
   const PoolKind kind = maximum                              ? PoolKind::Max
                         : call["count_include_pad"].toBool() ? PoolKind::PaddedMean
@@ -115,9 +121,10 @@ bool pool(Call& call, int64_t dimensions) {
 
 bool adaptive_avg_pool(Call& call, int64_t dimensions) {
   const TensorView input = as_images(call.floats(call[0]), dimensions);
-  require(std::ssize(call[1].toListRef()) == dimensions);
+  require(std::ssize(call[1].toListRef()) == dimensions, "output_size does not have one value for each dimension");
   const Pair size = pair_of(call[1], dimensions, 1);
-  require(input.shape[2] % size[0] == 0 && input.shape[3] % size[1] == 0);
+  require(input.shape[2] % size[0] == 0 && input.shape[3] % size[1] == 0,
+          "the output's size does not divide the input's");
   const Pair window{input.shape[2] / size[0], input.shape[3] / size[1]};
   const TensorView result =
       size == Pair{1, 1} ? emit_reduction(call.builder, kernels::Reduce::Kind::Mean, input, {2, 3}, /*keep_axes=*/true)

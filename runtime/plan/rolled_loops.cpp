@@ -10,18 +10,23 @@ namespace stillrun {
 namespace {
 
 using ops::require;
+using ops::require_value;
+
+constexpr const char* kUnknownValue = "the loop carries a value that only the call knows";
 
 int64_t checked_product(int64_t a, int64_t b) {
   int64_t product = 0;
-  require(!c10::mul_overflows(a, b, &product) && std::abs(product) <= std::numeric_limits<int32_t>::max());
+  require(!c10::mul_overflows(a, b, &product) && std::abs(product) <= std::numeric_limits<int32_t>::max(),
+          "an integer that follows the counter exceeds 32 bits");
   return product;
 }
 
 /// Checks that an index stays within `size`, and on one side of 0, on all trips.
 void check_range(int64_t first, int64_t slope, int64_t trips, int64_t size) {
-  require(first >= -size && first < size);
+  require(first >= -size && first < size, "an index is out of range on the first trip");
   const int64_t last = first + checked_product(slope, trips - 1);
-  require(first < 0 ? last < 0 && last >= -size : last >= 0 && last < size);
+  require(first < 0 ? last < 0 && last >= -size : last >= 0 && last < size,
+          "an index leaves its range or changes sign");
 }
 
 bool is_whole(const at::Tensor& tensor) {
@@ -58,13 +63,14 @@ bool Tracer::follow_counter(const Instruction& instruction, ops::Stack& stack) {
     const int64_t step = item(1).offset - expected.offset;
     for (int64_t trip = 1; trip < rolled_->trips; ++trip) {
       expected.offset += step;
-      require(item(trip) == expected);
+      require(item(trip) == expected, "a list's tensors are not evenly spaced in one buffer");
     }
     stack = {builder_.advancing(items[first].toTensor(), step)};
     return true;
   }
 
-  require(std::ranges::all_of(stack, &c10::IValue::isInt) && instruction.outputs.size() == 1);
+  require(std::ranges::all_of(stack, &c10::IValue::isInt) && instruction.outputs.size() == 1,
+          "the counter enters something other than an index or integer arithmetic");
   int64_t result = 0;
   if (name == "add" || name == "sub") {
     result = slope_of(0) + (name == "add" ? slope_of(1) : -slope_of(1));
@@ -73,7 +79,8 @@ bool Tracer::follow_counter(const Instruction& instruction, ops::Stack& stack) {
   } else if (name == "mul" && (slope_of(0) == 0 || slope_of(1) == 0)) {
     result = checked_product(slope_of(0), stack[1].toInt()) + checked_product(slope_of(1), stack[0].toInt());
   } else {
-    require(name == "__derive_index" && slope_of(2) == 0);  // start + index * step
+    require(name == "__derive_index" && slope_of(2) == 0,
+            "an integer is not linear in the counter");  // start + index * step
     result = slope_of(1) + checked_product(slope_of(0), stack[2].toInt());
   }
   rolled_->slopes[instruction.outputs[0]] = checked_product(result, 1);
@@ -88,7 +95,8 @@ bool Tracer::apply_in_loop(const Instruction& instruction, ops::Stack& stack) {
   }
   if (edits_container(op) && std::ranges::find(rolled_->local_lists, stack[0].internalToPointer(),
                                                &c10::IValue::internalToPointer) == rolled_->local_lists.end()) {
-    require(op.name == c10::aten::append && environment_.owns(stack[0]) && stack[1].isTensor());
+    require(op.name == c10::aten::append && environment_.owns(stack[0]) && stack[1].isTensor(),
+            "the body edits a container other than by appending a tensor");
     rolled_->appends.emplace_back(stack[0], stack[1].toTensor());
     stack.pop_back();
     return true;
@@ -101,7 +109,9 @@ bool Tracer::apply_in_loop(const Instruction& instruction, ops::Stack& stack) {
   if (std::ranges::any_of(instruction.inputs, [&](ValueId id) { return slope(id) != 0; })) {
     return follow_counter(instruction, stack);
   }
-  require(apply(instruction, stack));
+  if (!apply(instruction, stack)) {
+    return false;
+  }
   if (op.name == c10::prim::ListConstruct) {
     rolled_->local_lists.push_back(stack[0]);
   }
@@ -117,9 +127,10 @@ void Tracer::trace_body(Position head, int64_t trips) {
   std::vector<c10::IValue> carried;
   c10::SmallVector<BufferId, 4> initial;
   for (const ValueId id : rebind.outputs) {
-    c10::IValue value = environment_.read(id).value();
+    c10::IValue value = require_value(environment_.read(id), kUnknownValue);
     if (value.isTensor()) {
-      require(is_plannable(value) && value.toTensor().is_non_overlapping_and_dense());
+      require(is_plannable(value) && value.toTensor().is_non_overlapping_and_dense(),
+              "the loop carries a tensor that is not dense");
       const TensorView view = builder_.read(value.toTensor());
       initial.push_back(view.buffer);
       value = builder_.publish(builder_.copied(view, spec_of(value.toTensor())));
@@ -132,40 +143,48 @@ void Tracer::trace_body(Position head, int64_t trips) {
   builder_.begin_loop(trips);
   rolled_ = {.trips = trips, .slopes = {{code_.instructions[head].inputs[0], 1}}};
   for (Position position = head + 1; position != rebinding;) {
-    position = advance(position).value();
+    position = require_value(advance(position), "the body needs the fallback");
   }
   builder_.current = nullptr;
 
   // The copies would miss a write to what they were taken from.
   for (const ops::Step& step : std::span(trace.steps).subspan(first_step)) {
-    require(!step.overwrites || std::ranges::none_of(initial, [&](BufferId buffer) {
-      return trace.shares_storage(buffer, step.outputs[0].buffer);
-    }));
+    require(!step.overwrites ||
+                std::ranges::none_of(
+                    initial, [&](BufferId buffer) { return trace.shares_storage(buffer, step.outputs[0].buffer); }),
+            "the body writes to the first value of a carried tensor");
   }
 
   // What a trip hands on must be new and have no second name, for a copy to stand in for it.
   std::vector<std::pair<at::Tensor, TensorView>> handed;
   for (size_t i = 0; i < carried.size(); ++i) {
-    const c10::IValue next = environment_.read(rebind.inputs[i]).value();
+    const c10::IValue next = require_value(environment_.read(rebind.inputs[i]), kUnknownValue);
     if (!carried[i].isTensor()) {
-      require(identical(next, carried[i]) && slope(rebind.inputs[i]) == 0);
+      require(identical(next, carried[i]) && slope(rebind.inputs[i]) == 0,
+              "the loop carries a changing value that is no tensor");
       continue;
     }
     const at::Tensor& tensor = next.toTensor();
     const TensorView home = builder_.read(carried[i].toTensor());
-    require(is_plannable(next) && is_whole(tensor) && tensor.scalar_type() == home.dtype);
-    require(same_layout(spec_of(tensor), home) && !trace.buffer(home).overwritten);
-    require(std::ranges::none_of(handed, [&](const auto& other) { return other.first.is_alias_of(tensor); }));
-    builder_.made_in_loop(tensor).value();
+    require(is_plannable(next) && is_whole(tensor), "a trip hands on only a part of a tensor");
+    require(tensor.scalar_type() == home.dtype && same_layout(spec_of(tensor), home),
+            "a carried tensor changes its dtype, shape or strides");
+    require(!trace.buffer(home).overwritten, "the body writes to a carried tensor");
+    require(std::ranges::none_of(handed, [&](const auto& other) { return other.first.is_alias_of(tensor); }),
+            "two carried tensors share storage");
+    require(builder_.made_in_loop(tensor).has_value(), "a trip hands on a tensor that it did not make");
     handed.emplace_back(tensor, home);
   }
 
   std::vector<TensorView> stores;
   for (const auto& [list, tensor] : rolled_->appends) {
-    require(std::ranges::none_of(rolled_->read_lists, [&](const c10::IValue& other) { return other.is(list); }));
+    require(std::ranges::none_of(rolled_->read_lists, [&](const c10::IValue& other) { return other.is(list); }),
+            "the body reads a list that it appends to");
     require(std::ranges::count_if(rolled_->appends,
-                                  [&](const auto& other) { return other.second.is_alias_of(tensor); }) == 1);
-    const TensorView made = builder_.made_in_loop(tensor).value();
+                                  [&](const auto& other) { return other.second.is_alias_of(tensor); }) == 1,
+            "the body appends one storage twice");
+    const TensorView made =
+        require_value(builder_.made_in_loop(tensor), "the body appends a tensor that it did not make");
     TensorView store = trace.allocate(contiguous_spec(made.dtype, {trips, made.numel()})).select(0, 0);
     store.step = made.numel();
     builder_.copy(made, store);
