@@ -4,6 +4,7 @@
 #include <ATen/core/ivalue.h>
 
 #include <functional>
+#include <map>
 
 namespace stillrun::ops {
 
@@ -38,7 +39,14 @@ struct Operator {
 /// Finds the rule of an operator whose name and schema are set, and corrects `access` where the schema is silent.
 void attach_rule(Operator& op);
 
-/// The names of the operators that have a rule, sorted.
-std::vector<std::string> operators_with_rules();
+/// The best that an operator's rule can do. A call that the rule declines goes to the fallback, as all others do.
+enum class Tier : uint8_t {
+  Planning,  ///< Decided while planning, and free at run time.
+  Kernel,    ///< One of our kernels.
+  Aten,      ///< ATen, into the arena.
+};
+
+/// The operators that have a rule, by qualified name.
+std::map<std::string, Tier> operator_tiers();
 
 }  // namespace stillrun::ops

@@ -53,27 +53,9 @@ bool hides_alias(std::string_view name) {
 
 }  // namespace
 
-void Registry::add(std::initializer_list<std::string_view> names, const Rule& rule) {
+void Registry::add(std::initializer_list<std::string_view> names, const Entry& entry) {
   for (const std::string_view name : names) {
-    entries_[symbol(name)] = {rule};
-  }
-}
-
-void Registry::add_packing(std::initializer_list<std::string_view> names, const Rule& rule) {
-  for (const std::string_view name : names) {
-    entries_[symbol(name)] = {.rule = rule, .packs = true};
-  }
-}
-
-void Registry::allow_numbers(std::initializer_list<std::string_view> names) {
-  for (const std::string_view name : names) {
-    entries_.at(symbol(name)).takes_numbers = true;
-  }
-}
-
-void Registry::add_dataless(std::initializer_list<std::string_view> names) {
-  for (const std::string_view name : names) {
-    entries_[symbol(name)] = {[](Call& call) { return call.replay(); }, true};
+    entries_[symbol(name)] = entry;
   }
 }
 
@@ -93,13 +75,12 @@ void attach_rule(Operator& op) {
   }
 }
 
-std::vector<std::string> operators_with_rules() {
-  std::vector<std::string> names;
+std::map<std::string, Tier> operator_tiers() {
+  std::map<std::string, Tier> tiers;
   for (const auto& [name, entry] : registry().entries()) {
-    names.emplace_back(name.toQualString());
+    tiers.emplace(name.toQualString(), entry.tier);
   }
-  std::ranges::sort(names);
-  return names;
+  return tiers;
 }
 
 }  // namespace stillrun::ops

@@ -9,29 +9,28 @@ namespace stillrun::ops {
 /// The rules, by the name of the operator without "aten::". One rule serves all overloads but those with `out`.
 class Registry {
  public:
+  /// `Operator` says what the flags mean.
   struct Entry {
+    Tier tier = Tier::Kernel;
     Rule rule;
     bool reads_no_data = false;
     bool takes_numbers = false;
     bool packs = false;
   };
 
-  void add(std::initializer_list<std::string_view> names, const Rule& rule);
-
-  /// Lets rules that are already added take a run-time number as their second argument.
-  void allow_numbers(std::initializer_list<std::string_view> names);
-
-  /// For rules whose steps may take a constant matrix or filter in packed form.
-  void add_packing(std::initializer_list<std::string_view> names, const Rule& rule);
-
-  /// For operators that touch no element, so that their own implementation is their rule.
-  void add_dataless(std::initializer_list<std::string_view> names);
+  /// Replaces any earlier entry of the same name.
+  void add(std::initializer_list<std::string_view> names, const Entry& entry);
 
   const std::unordered_map<c10::Symbol, Entry>& entries() const { return entries_; }
 
  private:
   std::unordered_map<c10::Symbol, Entry> entries_;
 };
+
+/// For an operator that touches no element, so that its own implementation is its rule.
+inline Registry::Entry dataless() {
+  return {.tier = Tier::Planning, .rule = &Call::replay, .reads_no_data = true};
+}
 
 // One for each file in ops/rules/.
 void add_attention_rules(Registry& registry);

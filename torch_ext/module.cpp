@@ -144,5 +144,12 @@ PYBIND11_MODULE(_C, module) {
   stillrun::add_report(module);
   stillrun::add_stats(module);
   stillrun::add_engine(module);
-  module.def("operators", stillrun::ops::operators_with_rules);
+  module.def("operators", [] {
+    using enum stillrun::ops::Tier;
+    py::dict tiers;
+    for (const auto& [name, tier] : stillrun::ops::operator_tiers()) {
+      tiers[py::str(name)] = tier == Planning ? "planning" : tier == Kernel ? "kernel" : "aten";
+    }
+    return tiers;
+  });
 }

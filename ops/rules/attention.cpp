@@ -66,7 +66,7 @@ bool scaled_dot_product_attention(Call& call) {
 }  // namespace
 
 void add_attention_rules(Registry& registry) {
-  registry.add({"scaled_dot_product_attention"}, scaled_dot_product_attention);
+  registry.add({"scaled_dot_product_attention"}, {Tier::Kernel, scaled_dot_product_attention});
 }
 
 }  // namespace stillrun::ops

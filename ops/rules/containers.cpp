@@ -14,28 +14,29 @@ bool identity(Call& call) {
 }  // namespace
 
 void add_container_rules(Registry& registry) {
-  registry.add_dataless({"prim::ListConstruct",
-                         "prim::ListUnpack",
-                         "prim::TupleConstruct",
-                         "prim::TupleUnpack",
-                         "prim::TupleIndex",
-                         "prim::TupleSlice",
-                         "prim::DictConstruct",
-                         "prim::isinstance",
-                         "append",
-                         "extend",
-                         "insert",
-                         "pop",
-                         "reverse",
-                         "_set_item",
-                         "__getitem__",
-                         "__contains__",
-                         "len",
-                         "keys",
-                         "values",
-                         "items"});
+  registry.add({"prim::ListConstruct",
+                "prim::ListUnpack",
+                "prim::TupleConstruct",
+                "prim::TupleUnpack",
+                "prim::TupleIndex",
+                "prim::TupleSlice",
+                "prim::DictConstruct",
+                "prim::isinstance",
+                "append",
+                "extend",
+                "insert",
+                "pop",
+                "reverse",
+                "_set_item",
+                "__getitem__",
+                "__contains__",
+                "len",
+                "keys",
+                "values",
+                "items"},
+               dataless());
 
-  registry.add({"__is__", "__isnot__"}, identity);
+  registry.add({"__is__", "__isnot__"}, {Tier::Planning, identity});
 }
 
 }  // namespace stillrun::ops

@@ -202,14 +202,15 @@ bool pad(Call& call) {
 }  // namespace
 
 void add_copy_rules(Registry& registry) {
-  registry.add({"clone"}, clone);
-  registry.add({"contiguous"}, contiguous);
-  registry.add({"to", "type_as"}, to);
-  registry.add({"copy_"}, copy_);
-  registry.add({"fill_", "zero_"}, fill_);
-  registry.add({"cat", "concat", "concatenate"}, [](Call& call) { return join(call, /*stacked=*/false); });
-  registry.add({"stack"}, [](Call& call) { return join(call, /*stacked=*/true); });
-  registry.add({"pad", "constant_pad_nd"}, pad);
+  registry.add({"clone"}, {Tier::Kernel, clone});
+  registry.add({"contiguous"}, {Tier::Kernel, contiguous});
+  registry.add({"to", "type_as"}, {Tier::Kernel, to});
+  registry.add({"copy_"}, {Tier::Kernel, copy_});
+  registry.add({"fill_", "zero_"}, {Tier::Kernel, fill_});
+  registry.add({"cat", "concat", "concatenate"},
+               {Tier::Kernel, [](Call& call) { return join(call, /*stacked=*/false); }});
+  registry.add({"stack"}, {Tier::Kernel, [](Call& call) { return join(call, /*stacked=*/true); }});
+  registry.add({"pad", "constant_pad_nd"}, {Tier::Kernel, pad});
 }
 
 }  // namespace stillrun::ops

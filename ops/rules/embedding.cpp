@@ -65,8 +65,8 @@ bool embedding_bag(Call& call) {
 }  // namespace
 
 void add_embedding_rules(Registry& registry) {
-  registry.add({"embedding"}, embedding);
-  registry.add({"embedding_bag"}, embedding_bag);
+  registry.add({"embedding"}, {Tier::Kernel, embedding});
+  registry.add({"embedding_bag"}, {Tier::Kernel, embedding_bag});
 }
 
 }  // namespace stillrun::ops

@@ -36,7 +36,7 @@ bool pick(Call& call) {
 }  // namespace
 
 void add_indexing_rules(Registry& registry) {
-  registry.add({"index", "index_select", "gather"}, pick);
+  registry.add({"index", "index_select", "gather"}, {Tier::Aten, pick});
 }
 
 }  // namespace stillrun::ops

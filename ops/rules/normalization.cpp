@@ -85,11 +85,11 @@ bool batch_norm(Call& call) {
 }  // namespace
 
 void add_normalization_rules(Registry& registry) {
-  registry.add({"softmax"}, [](Call& call) { return softmax(call, "softmax"); });
-  registry.add({"log_softmax"}, [](Call& call) { return softmax(call, "log_softmax"); });
-  registry.add({"layer_norm"}, [](Call& call) { return normalize_rows(call, "standardize"); });
-  registry.add({"rms_norm"}, rms_norm);
-  registry.add({"batch_norm"}, batch_norm);
+  registry.add({"softmax"}, {Tier::Kernel, [](Call& call) { return softmax(call, "softmax"); }});
+  registry.add({"log_softmax"}, {Tier::Kernel, [](Call& call) { return softmax(call, "log_softmax"); }});
+  registry.add({"layer_norm"}, {Tier::Kernel, [](Call& call) { return normalize_rows(call, "standardize"); }});
+  registry.add({"rms_norm"}, {Tier::Kernel, rms_norm});
+  registry.add({"batch_norm"}, {Tier::Kernel, batch_norm});
 }
 
 }  // namespace stillrun::ops

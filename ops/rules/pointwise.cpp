@@ -240,21 +240,30 @@ bool by_aten(Call& call, const std::string& name) {
   return finish(call, name, geometry, emit_aten(call.builder, overloads, call.arguments, spec));
 }
 
+bool pointwise(Call& call, const std::string& name, const std::optional<Spelling>& spelling) {
+  // The same names serve numbers, strings and lists, and `where` with one argument is not pointwise.
+  require(call.op.schema->returns()[0].type()->kind() == c10::TypeKind::TensorType,
+          "this overload does not return a tensor");
+  try {
+    if (spelling && is_float32(call, *spelling)) {
+      return fused(call, name, *spelling);
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next tier decides.
+  }
+  return by_aten(call, name);
+}
+
 /// Registers `name` and its in-place form.
 void add(Registry& registry, const std::string& name, const std::optional<Spelling>& spelling) {
-  const std::string in_place = name.starts_with("__") ? "__i" + name.substr(2) : name + "_";
-  registry.add({name, in_place}, [name, spelling](Call& call) {
-    // The same names serve numbers, strings and lists, and `where` with one argument is not pointwise.
-    require(call.op.schema->returns()[0].type()->kind() == c10::TypeKind::TensorType,
-            "this overload does not return a tensor");
-    try {
-      if (spelling && is_float32(call, *spelling)) {
-        return fused(call, name, *spelling);
-      }
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next tier decides.
-    }
-    return by_aten(call, name);
-  });
+  Registry::Entry entry{.tier = spelling ? Tier::Kernel : Tier::Aten,
+                        .rule = [name, spelling](Call& call) { return pointwise(call, name, spelling); },
+                        .takes_numbers = spelling && spelling->promotes && spelling->condition < 0};
+  registry.add({name}, entry);
+  // A comparison in place keeps the dtype of its tensor, which takes ATen, and ATen takes no run-time number.
+  if (spelling && spelling->typing == Typing::Compare) {
+    entry.takes_numbers = false;
+  }
+  registry.add({name.starts_with("__") ? "__i" + name.substr(2) : name + "_"}, entry);
 }
 
 bool prelu(Call& call) {
@@ -290,10 +299,8 @@ void add_pointwise_rules(Registry& registry) {
     add(registry, name, spelling);
   }
   add(registry, "floor_divide", std::nullopt);
-  registry.add({"prelu"}, prelu);
-  registry.add({"glu"}, glu);
-  registry.allow_numbers(
-      {"add", "add_", "sub", "sub_", "rsub", "mul", "mul_", "div", "div_", "eq", "ne", "lt", "le", "gt", "ge"});
+  registry.add({"prelu"}, {Tier::Kernel, prelu});
+  registry.add({"glu"}, {Tier::Kernel, glu});
 }
 
 }  // namespace stillrun::ops

@@ -103,12 +103,15 @@ TensorView emit_product(Call& call, TensorView left, const TensorView& right, co
 }
 
 void add_product_rules(Registry& registry) {
-  registry.add_packing({"mm"}, [](Call& call) { return plain_product(call, 2); });
-  registry.add_packing({"bmm"}, [](Call& call) { return plain_product(call, 3); });
-  registry.add_packing({"matmul"}, matmul);
-  registry.add_packing({"linear"}, linear);
-  registry.add_packing({"addmm", "addmm_"}, [](Call& call) { return add_product(call, 2); });
-  registry.add_packing({"baddbmm", "baddbmm_"}, [](Call& call) { return add_product(call, 3); });
+  const auto packing = [](Rule rule) {
+    return Registry::Entry{.tier = Tier::Kernel, .rule = std::move(rule), .packs = true};
+  };
+  registry.add({"mm"}, packing([](Call& call) { return plain_product(call, 2); }));
+  registry.add({"bmm"}, packing([](Call& call) { return plain_product(call, 3); }));
+  registry.add({"matmul"}, packing(matmul));
+  registry.add({"linear"}, packing(linear));
+  registry.add({"addmm", "addmm_"}, packing([](Call& call) { return add_product(call, 2); }));
+  registry.add({"baddbmm", "baddbmm_"}, packing([](Call& call) { return add_product(call, 3); }));
 }
 
 }  // namespace stillrun::ops

@@ -120,8 +120,12 @@ bool recurrent(Call& call, bool is_lstm) {
 }  // namespace
 
 void add_recurrent_rules(Registry& registry) {
-  registry.add_packing({"lstm"}, [](Call& call) { return recurrent(call, /*is_lstm=*/true); });
-  registry.add_packing({"gru"}, [](Call& call) { return recurrent(call, /*is_lstm=*/false); });
+  registry.add(
+      {"lstm"},
+      {.tier = Tier::Kernel, .rule = [](Call& call) { return recurrent(call, /*is_lstm=*/true); }, .packs = true});
+  registry.add(
+      {"gru"},
+      {.tier = Tier::Kernel, .rule = [](Call& call) { return recurrent(call, /*is_lstm=*/false); }, .packs = true});
 }
 
 }  // namespace stillrun::ops

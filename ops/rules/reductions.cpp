@@ -44,9 +44,13 @@ bool by_aten(Call& call, const Shape& shape) {
   return call.give_contiguous(emit_aten(call.builder, overloads, call.arguments, contiguous_spec(dtype, shape)));
 }
 
+bool reduce_by_aten(Call& call) {
+  return by_aten(call, reduced_shape(call.tensor(0).sizes(), axes_of(call), keeps_axes(call)));
+}
+
 bool reduce(Call& call, Kind kind) {
   if (call.tensor(0).scalar_type() != c10::kFloat || !call["dtype"].isNone()) {
-    return by_aten(call, reduced_shape(call.tensor(0).sizes(), axes_of(call), keeps_axes(call)));
+    return reduce_by_aten(call);
   }
   return call.give_contiguous(
       emit_reduction(call.builder, kind, call.floats(call[0]), axes_of(call), keeps_axes(call)));
@@ -93,17 +97,15 @@ TensorView emit_reduction(Builder& builder, Kind kind, const TensorView& x, c10:
 }
 
 void add_reduction_rules(Registry& registry) {
-  registry.add({"sum"}, [](Call& call) { return reduce(call, Kind::Sum); });
-  registry.add({"mean"}, [](Call& call) { return reduce(call, Kind::Mean); });
-  registry.add({"amax"}, [](Call& call) { return reduce(call, Kind::Max); });
-  registry.add({"amin"}, [](Call& call) { return reduce(call, Kind::Min); });
-  registry.add({"max"}, [](Call& call) { return extreme(call, Kind::Max); });
-  registry.add({"min"}, [](Call& call) { return extreme(call, Kind::Min); });
-  registry.add({"norm", "linalg_vector_norm"}, norm);
-  registry.add({"argmax", "argmin"}, [](Call& call) {
-    return by_aten(call, reduced_shape(call.tensor(0).sizes(), axes_of(call), keeps_axes(call)));
-  });
-  registry.add({"cumsum"}, [](Call& call) { return by_aten(call, call.tensor(0).sizes()); });
+  registry.add({"sum"}, {Tier::Kernel, [](Call& call) { return reduce(call, Kind::Sum); }});
+  registry.add({"mean"}, {Tier::Kernel, [](Call& call) { return reduce(call, Kind::Mean); }});
+  registry.add({"amax"}, {Tier::Kernel, [](Call& call) { return reduce(call, Kind::Max); }});
+  registry.add({"amin"}, {Tier::Kernel, [](Call& call) { return reduce(call, Kind::Min); }});
+  registry.add({"max"}, {Tier::Kernel, [](Call& call) { return extreme(call, Kind::Max); }});
+  registry.add({"min"}, {Tier::Kernel, [](Call& call) { return extreme(call, Kind::Min); }});
+  registry.add({"norm", "linalg_vector_norm"}, {Tier::Kernel, norm});
+  registry.add({"argmax", "argmin"}, {Tier::Aten, reduce_by_aten});
+  registry.add({"cumsum"}, {Tier::Aten, [](Call& call) { return by_aten(call, call.tensor(0).sizes()); }});
 }
 
 }  // namespace stillrun::ops

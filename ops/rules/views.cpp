@@ -72,22 +72,25 @@ bool make_like(Call& call) {
 }  // namespace
 
 void add_view_rules(Registry& registry) {
-  registry.add_dataless({"size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex",
-                         "element_size", "prim::dtype", "prim::device", "prim::layout", "prim::shape", "prim::is_cuda",
-                         "prim::is_cpu", "prim::is_nested", "prim::is_sparse", "prim::is_quantized", "prim::is_meta"});
-  registry.add_dataless(
+  registry.add({"size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex", "element_size",
+                "prim::dtype", "prim::device", "prim::layout", "prim::shape", "prim::is_cuda", "prim::is_cpu",
+                "prim::is_nested", "prim::is_sparse", "prim::is_quantized", "prim::is_meta"},
+               dataless());
+  registry.add(
       {"alias",     "detach",       "t",       "transpose", "swapaxes",     "swapdims",  "permute",          "movedim",
        "mT",        "numpy_T",      "select",  "slice",     "squeeze",      "unsqueeze", "unflatten",        "expand",
        "expand_as", "broadcast_to", "view_as", "chunk",     "unsafe_chunk", "split",     "split_with_sizes", "unbind",
-       "unfold",    "diagonal"});
-  registry.add({"narrow", "tensor_split"}, view_by_numbers);
-  registry.add({"view", "_unsafe_view"}, view_by_sizes);
-  registry.add({"reshape"}, reshape);
-  registry.add({"reshape_as"}, [](Call& call) { return reshape_to(call, call.tensor(1).sizes()); });
-  registry.add({"flatten"}, flatten);
-  registry.add({"dropout", "dropout_", "feature_dropout", "feature_dropout_", "alpha_dropout"}, dropout);
+       "unfold",    "diagonal"},
+      dataless());
+  registry.add({"narrow", "tensor_split"}, {Tier::Planning, view_by_numbers});
+  registry.add({"view", "_unsafe_view"}, {Tier::Planning, view_by_sizes});
+  registry.add({"reshape"}, {Tier::Planning, reshape});
+  registry.add({"reshape_as"}, {Tier::Planning, [](Call& call) { return reshape_to(call, call.tensor(1).sizes()); }});
+  registry.add({"flatten"}, {Tier::Planning, flatten});
+  registry.add({"dropout", "dropout_", "feature_dropout", "feature_dropout_", "alpha_dropout"},
+               {Tier::Planning, dropout});
   registry.add({"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"},
-               make_like);
+               {Tier::Planning, make_like});
 }
 
 }  // namespace stillrun::ops

@@ -135,13 +135,19 @@ bool adaptive_avg_pool(Call& call, int64_t dimensions) {
 }  // namespace
 
 void add_window_rules(Registry& registry) {
-  registry.add_packing({"convolution", "_convolution", "_convolution_mode"},
-                       [](Call& call) { return convolution(call, call.tensor(1).dim() - 2); });
+  registry.add({"convolution", "_convolution", "_convolution_mode"},
+               {.tier = Tier::Kernel,
+                .rule = [](Call& call) { return convolution(call, call.tensor(1).dim() - 2); },
+                .packs = true});
   for (const int64_t dimensions : {1, 2}) {
     const std::string suffix = std::to_string(dimensions) + "d";
-    registry.add_packing({"conv" + suffix}, [=](Call& call) { return convolution(call, dimensions); });
-    registry.add({"max_pool" + suffix, "avg_pool" + suffix}, [=](Call& call) { return pool(call, dimensions); });
-    registry.add({"adaptive_avg_pool" + suffix}, [=](Call& call) { return adaptive_avg_pool(call, dimensions); });
+    registry.add(
+        {"conv" + suffix},
+        {.tier = Tier::Kernel, .rule = [=](Call& call) { return convolution(call, dimensions); }, .packs = true});
+    registry.add({"max_pool" + suffix, "avg_pool" + suffix},
+                 {Tier::Kernel, [=](Call& call) { return pool(call, dimensions); }});
+    registry.add({"adaptive_avg_pool" + suffix},
+                 {Tier::Kernel, [=](Call& call) { return adaptive_avg_pool(call, dimensions); }});
   }
 }
 

@@ -32,7 +32,7 @@ SLOW_ON_EXTREMES = {"polygamma", "special.polygamma", "special.zeta"}
 
 
 def variants():
-    ours = set(stillrun._C.operators())
+    ours = stillrun._C.operators()
     for op in op_db:
         skip = [pytest.mark.skip(reason=SKIPPED[op.name])] if op.name in SKIPPED else []
         if f"aten::{aten_name(op)}" in ours:
