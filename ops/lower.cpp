@@ -22,8 +22,6 @@ struct Lowering {
 
   kernels::Epilogue epilogue(const Epilogue& from) const {
     return {.alpha = static_cast<float>(from.alpha),
-            .has_scale = in(kScale).present(),
-            .has_bias = in(kBias).present(),
             .has_addend = in(kAddend).present(),
             .beta = static_cast<float>(from.beta),
             .addend_strides = in(kAddend).strides,

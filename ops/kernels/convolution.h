@@ -14,21 +14,6 @@ KernelPtr make_depthwise_convolution(const Convolution& work, Target target);
 /// For one group, a 3x3 window, and no stride or dilation. It computes squares of `tile` outputs a side: 2 or 4.
 KernelPtr make_winograd_convolution(const Convolution& work, int tile, Target target);
 
-/// The operands of one call, by name.
-struct ConvolutionOperands {
-  explicit ConvolutionOperands(const Operands& operands)
-      : images(static_cast<const float*>(operands.inputs[0])),
-        weights(static_cast<const float*>(operands.inputs[1])),
-        scale(static_cast<const float*>(operands.inputs[2])),
-        bias(static_cast<const float*>(operands.inputs[3])),
-        addend(static_cast<const float*>(operands.inputs[4])),
-        out(static_cast<float*>(operands.outputs[0])),
-        scratch(reinterpret_cast<float*>(operands.scratch)) {}
-
-  const float *images, *weights, *scale, *bias, *addend;
-  float *out, *scratch;
-};
-
 /// Moves a pointer to an optional operand.
 inline const float* offset_unless_null(const float* operand, int64_t offset) {
   return operand != nullptr ? operand + offset : nullptr;

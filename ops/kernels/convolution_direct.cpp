@@ -60,10 +60,10 @@ class DirectConvolution final : public Kernel {
   void pack(const float* source, float* packed) const override { filters_.pack_panels(tile_, source, packed); }
 
   void run(const Operands& operands) const override {
-    const ConvolutionOperands call(operands);
+    const EpilogueOperands call(operands);
     grid_.run([&](int task, Range pixels, Range blocks) {
       bands_.for_each(pixels, [&](const Band& band) {
-        const BandInput input = bands_.input(band, call.images, call.scratch + task * bands_.scratch_floats());
+        const BandInput input = bands_.input(band, call.left, call.scratch + task * bands_.scratch_floats());
         for (int64_t block = blocks.begin; block < blocks.end; ++block) {
           multiply(call, band, input.data + input.offset, block, block + 1 < blocks.end);
         }
@@ -86,7 +86,7 @@ class DirectConvolution final : public Kernel {
   }
 
   /// Computes one block of output channels for a band.
-  void multiply(const ConvolutionOperands& call, const Band& band, const float* input, int64_t block,
+  void multiply(const EpilogueOperands& call, const Band& band, const float* input, int64_t block,
                 bool another_follows) const {
     const int64_t group = block / group_blocks_, begin = block % group_blocks_ * block_columns_;
     const int64_t channel = group * filters_.outputs, depth = filters_.depth();
@@ -94,7 +94,7 @@ class DirectConvolution final : public Kernel {
                 .end = lesser(begin + block_columns_, filters_.outputs),
                 .segments = segments_.data(),
                 .segment_count = static_cast<int64_t>(segments_.size()),
-                .b = call.weights + group * group_floats_,
+                .b = call.right + group * group_floats_,
                 .b_step = tile_.panel,
                 .panel_stride = depth * tile_.panel,
                 .finish = &finish_,

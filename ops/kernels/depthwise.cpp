@@ -64,13 +64,13 @@ class DepthwiseConvolution final : public Kernel {
   }
 
   void run(const Operands& operands) const override {
-    const ConvolutionOperands call(operands);
+    const EpilogueOperands call(operands);
     for_each_task(tasks_, geometry_.out_pixels(), [&](int task, int64_t begin, int64_t end) {
       float* staging = call.scratch + task * task_floats_;
       float* spare = staging + bands_.scratch_floats();
       const Scratch scratch{spare, reinterpret_cast<const float**>(spare + pixel_floats_)};
       bands_.for_each({begin, end}, [&](const Band& band) {
-        const BandInput input = bands_.input(band, call.images, staging);
+        const BandInput input = bands_.input(band, call.left, staging);
         for (int64_t image = 0; image < band.images; ++image) {
           for (int64_t y = 0; y < band.rows; ++y) {
             const Band row{.image = band.image + image, .y = band.y + y, .x = band.x, .columns = band.columns};
@@ -89,14 +89,14 @@ class DepthwiseConvolution final : public Kernel {
 
   int64_t weight_floats() const { return filters_.taps() * pixel_floats_; }
 
-  void convolve_row(const ConvolutionOperands& call, const Band& row, BandInput input, const Scratch& scratch) const {
+  void convolve_row(const EpilogueOperands& call, const Band& row, BandInput input, const Scratch& scratch) const {
     const Geometry& g = geometry_;
     const Range y_taps = taps_inside(g.y, row.y);
-    const float* zeros = call.weights + weight_floats();
+    const float* zeros = call.right + weight_floats();
     DepthwiseTiles tiles{.channels = g.out_channels,
                          .runs = (y_taps.end - y_taps.begin) * row_runs_,
                          .pixels = scratch.table,
-                         .weights = call.weights + lesser(y_taps.begin, g.y.size) * g.x.size * lanes_,
+                         .weights = call.right + lesser(y_taps.begin, g.y.size) * g.x.size * lanes_,
                          .weight_stride = filters_.taps() * lanes_,
                          .finish = &finish_,
                          .scale = call.scale,

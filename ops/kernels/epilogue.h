@@ -18,12 +18,25 @@ struct Activation {
 /// `scale` and `bias` are contiguous. The addend may be the very same elements as the output.
 struct Epilogue {
   float alpha = 1;
-  bool has_scale = false;
-  bool has_bias = false;
   bool has_addend = false;
   float beta = 1;
   Dims addend_strides;  ///< Over the output's sizes: 1 along the columns (if there are several), any elsewhere.
   Activation activation;
+};
+
+/// The operands of one call of such a kernel, by name. A convolution's are its images and its weights.
+struct EpilogueOperands {
+  explicit EpilogueOperands(const Operands& operands)
+      : left(static_cast<const float*>(operands.inputs[0])),
+        right(static_cast<const float*>(operands.inputs[1])),
+        scale(static_cast<const float*>(operands.inputs[2])),
+        bias(static_cast<const float*>(operands.inputs[3])),
+        addend(static_cast<const float*>(operands.inputs[4])),
+        out(static_cast<float*>(operands.outputs[0])),
+        scratch(reinterpret_cast<float*>(operands.scratch)) {}
+
+  const float *left, *right, *scale, *bias, *addend;
+  float *out, *scratch;
 };
 
 }  // namespace stillrun::kernels

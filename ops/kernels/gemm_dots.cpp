@@ -77,16 +77,16 @@ class DotGemm final : public Kernel {
       const int64_t stride = along_.strides[operand];
       return {data + batch_.offset(matrix, operand) + line * across_.strides[operand] + first * stride, stride};
     };
-    const GemmInputs in(operands);
+    const EpilogueOperands call(operands);
     dots_({.count = std::min(run_length_, along_.size - first),
            .depth = source_.rows,
-           .a = walk(in.a, kA),
-           .b = walk(in.b, kB),
-           .out = walk(static_cast<float*>(operands.outputs[0]), kOut),
+           .a = walk(call.left, kA),
+           .b = walk(call.right, kB),
+           .out = walk(call.out, kOut),
            .finish = &finish_,
-           .scale = walk(in.scale, kColumn),
-           .bias = walk(in.bias, kColumn),
-           .addend = walk(in.addend, kAddend)});
+           .scale = walk(call.scale, kColumn),
+           .bias = walk(call.bias, kColumn),
+           .addend = walk(call.addend, kAddend)});
   }
 
   void (*dots_)(const Dots&);

@@ -17,18 +17,6 @@ struct GemmLoops {
   int64_t b_depth_stride;
 };
 
-/// The inputs of a kernel with an epilogue.
-struct GemmInputs {
-  explicit GemmInputs(const Operands& operands)
-      : a(static_cast<const float*>(operands.inputs[0])),
-        b(static_cast<const float*>(operands.inputs[1])),
-        scale(static_cast<const float*>(operands.inputs[2])),
-        bias(static_cast<const float*>(operands.inputs[3])),
-        addend(static_cast<const float*>(operands.inputs[4])) {}
-
-  const float *a, *b, *scale, *bias, *addend;
-};
-
 /// Multiplies register tiles by panels of `b`.
 KernelPtr make_tiled_gemm(GemmLoops loops, const Gemm& work, Target target);
 

@@ -146,7 +146,7 @@ class TiledGemm final : public Kernel {
 
   void multiply_block(const Operands& operands, Corner at, float* scratch) const {
     static constexpr Finish kPlainStore;
-    const GemmInputs in(operands);
+    const EpilogueOperands call(operands);
     const int64_t rows = std::min(block_.rows, loops_.rows.size - at.row);
     const Segment segment{.a_offset = at.k, .b_offset = 0, .depth = std::min(block_.depth, loops_.depth - at.k)};
     const bool is_last = at.k + segment.depth == loops_.depth;
@@ -163,15 +163,15 @@ class TiledGemm final : public Kernel {
     strip.segment_count = 1;
     strip.partial_stride = block_.columns;
     strip.finish = is_last ? &finish_ : &kPlainStore;
-    strip.scale = is_last ? corner(in.scale, kColumn) : nullptr;
-    strip.bias = is_last ? corner(in.bias, kColumn) : nullptr;
-    provide_b(strip, in.b, at, segment.depth, scratch);
+    strip.scale = is_last ? corner(call.scale, kColumn) : nullptr;
+    strip.bias = is_last ? corner(call.bias, kColumn) : nullptr;
+    provide_b(strip, call.right, at, segment.depth, scratch);
 
     // The sums wait in scratch between blocks of the depth, since the output may hold the addend.
     float* const partial = scratch + panel_floats_;
-    const float* const a = corner(in.a, kA);
-    const float* const addend = is_last ? corner(in.addend, kAddend) : nullptr;
-    float* const out = is_last ? corner(static_cast<float*>(operands.outputs[0]), kOut) : partial;
+    const float* const a = corner(call.left, kA);
+    const float* const addend = is_last ? corner(call.addend, kAddend) : nullptr;
+    float* const out = is_last ? corner(call.out, kOut) : partial;
     const int64_t a_stride = loops_.rows.strides[kA], addend_stride = loops_.rows.strides[kAddend];
     const int64_t out_stride = is_last ? loops_.rows.strides[kOut] : block_.columns;
 
@@ -179,7 +179,7 @@ class TiledGemm final : public Kernel {
     const int64_t strips = ceil_div(rows, kTileRows);
     const float* next = nullptr;
     if (panels_ == Panels::Prepacked && strips > 1 && (!is_last || at.column + strip.end < loops_.columns.size)) {
-      next = in.b + at.column * loops_.depth + (at.k + segment.depth) * strip.end;
+      next = call.right + at.column * loops_.depth + (at.k + segment.depth) * strip.end;
       strip.prefetch_step = ceil_div(tiles_.width[kTileRows] * sizeof(float), strips);
     }
 

@@ -64,7 +64,7 @@ class WinogradConvolution final : public Kernel {
   }
 
   void run(const Operands& operands) const override {
-    const ConvolutionOperands call(operands);
+    const EpilogueOperands call(operands);
     grid_.run([&](int task, Range tiles, Range blocks) {
       const Scratch scratch = carve(call.scratch + task * task_floats());
       for (int64_t first = tiles.begin; first < tiles.end; first += batch_tiles_) {
@@ -123,9 +123,9 @@ class WinogradConvolution final : public Kernel {
   }
 
   /// The pixels under a tile, staged unless whole vectors of them can be read where they lie.
-  WinogradPatch read_patch(const ConvolutionOperands& call, const Corner& corner, const Scratch& scratch) const {
+  WinogradPatch read_patch(const EpilogueOperands& call, const Corner& corner, const Scratch& scratch) const {
     const ImageLayout& in = geometry_.in;
-    const float* image = call.images + corner.image * geometry_.in_image_stride;
+    const float* image = call.left + corner.image * geometry_.in_image_stride;
     const int64_t y = first_tap(geometry_.y, corner.y), x = first_tap(geometry_.x, corner.x);
     const bool inside = y >= 0 && x >= 0 && y + patch_ <= in.height && x + patch_ <= in.width;
     if (inside && geometry_.channels_last() && in.channels % tile_.lanes == 0) {
@@ -136,7 +136,7 @@ class WinogradConvolution final : public Kernel {
   }
 
   /// Multiplies at every point, while the weights of the next are fetched.
-  void multiply(const ConvolutionOperands& call, int64_t tiles, Range columns, const Scratch& scratch) const {
+  void multiply(const EpilogueOperands& call, int64_t tiles, Range columns, const Scratch& scratch) const {
     const int64_t inputs = filters_.inputs;
     const int64_t end = round_up(columns.end - columns.begin, tile_.lanes);
     const int64_t strip_steps = ceil_div(end, tile_.width[kTileRows]) * inputs;
@@ -144,7 +144,7 @@ class WinogradConvolution final : public Kernel {
     Strip strip{.end = end,
                 .segments = &segment,
                 .segment_count = 1,
-                .b = call.weights + columns.begin * points_ * inputs,
+                .b = call.right + columns.begin * points_ * inputs,
                 .b_step = tile_.panel,
                 .panel_stride = inputs * tile_.panel,
                 .finish = &kNoFinish,
@@ -163,7 +163,7 @@ class WinogradConvolution final : public Kernel {
     }
   }
 
-  void write_tile(const ConvolutionOperands& call, const Corner& corner, const float* products, Range columns,
+  void write_tile(const EpilogueOperands& call, const Corner& corner, const float* products, Range columns,
                   const Scratch& scratch) const {
     const Geometry& g = geometry_;
     const int64_t addend_offset = addend_.offset(corner.image, corner.y, corner.x) + columns.begin;
@@ -181,7 +181,7 @@ class WinogradConvolution final : public Kernel {
                             .bias = offset_unless_null(call.bias, columns.begin)};
     if (!form_.write_tile(tile)) {
       convolve_directly(tile, read_patch(call, corner, scratch),
-                        call.weights + transformed_floats() + columns.begin * filters_.depth());
+                        call.right + transformed_floats() + columns.begin * filters_.depth());
     }
   }
 

@@ -29,8 +29,6 @@ Problem product(at::Tensor a, at::Tensor b, const at::Tensor& out, bool constant
     addend = random({out.size(-2), n}, {}, 3).expand_as(out);
     epilogue = {.alpha = 0.5F, .beta = -2, .activation = {&elementwise_op("clamp"), {-30, 1}}};
   }
-  epilogue.has_bias = bias.defined();
-  epilogue.has_scale = scale.defined();
   epilogue.has_addend = addend.defined();
   if (addend.defined()) {
     epilogue.addend_strides = dims(addend.strides());

@@ -89,7 +89,7 @@ void expect_convolution(const Case& c, std::string_view kernel_name) {
   Epilogue epilogue;
   at::Tensor scale, bias, addend;
   if (c.affine) {
-    epilogue = {.alpha = 0.75, .has_scale = true, .has_bias = true};
+    epilogue = {.alpha = 0.75};
     scale = guarded(at::randn({c.outputs}));
     bias = guarded(at::randn({c.outputs}));
     expected = expected * epilogue.alpha * scale.view({-1, 1, 1}) + bias.view({-1, 1, 1});
