@@ -110,6 +110,13 @@ struct Step {
     return std::get_if<T>(&work);
   }
 
+  /// Its inputs that are present, then its outputs.
+  c10::SmallVector<TensorView*, 8> views();
+  c10::SmallVector<const TensorView*, 8> views() const;
+
+  /// It checks its data, so it must run even if nothing reads its result, and after the writes that precede it.
+  bool may_raise() const { return as<Gather>() || as<AtenCall>(); }
+
   /// No step moves across a barrier.
   bool is_barrier() const { return overwrites || as<LoopBegin>() || as<LoopEnd>(); }
 

@@ -14,13 +14,8 @@ class Elider {
       Step& step = trace.steps[i];
       loop = step.as<ops::LoopBegin>() ? i : step.as<ops::LoopEnd>() ? -1 : loop;
       loop_of_.push_back(loop);
-      for (const std::span<TensorView> views :
-           {std::span<TensorView>(step.inputs), std::span<TensorView>(step.outputs)}) {
-        for (TensorView& view : views) {
-          if (view.present()) {
-            views_[view.buffer].push_back({i, &view});
-          }
-        }
+      for (TensorView* view : step.views()) {
+        views_[view->buffer].push_back({i, view});
       }
     }
   }
@@ -52,7 +47,7 @@ class Elider {
     }
     // The write happens earlier now, so nothing may come between, and the producer must not read what it changes.
     Step& producer = trace_.steps[uses[0].step];
-    if (uses.size() != 2 || uses[0].step != index - 1 || producer.as<ops::Gather>() || producer.as<ops::AtenCall>()) {
+    if (uses.size() != 2 || uses[0].step != index - 1 || producer.may_raise()) {
       return false;
     }
     const std::optional<TensorView> written = relocate(*uses[0].view, from, to);

@@ -19,19 +19,18 @@ bool reindex_step(Step& step, const TensorSpec& from, const TensorSpec& to) {
   if (step.as<Pointwise>()->along_rows()) {
     return false;
   }
-  auto inputs = step.inputs;
-  auto outputs = step.outputs;
-  for (const std::span<TensorView> views : {std::span<TensorView>(inputs), std::span<TensorView>(outputs)}) {
-    for (TensorView& view : views) {
-      std::optional<TensorView> moved = reindex(view, from, to);
-      if (!moved) {
-        return false;
-      }
-      view = std::move(*moved);
+  const auto views = step.views();
+  c10::SmallVector<TensorView, 4> reindexed;
+  for (const TensorView* view : views) {
+    std::optional<TensorView> moved = reindex(*view, from, to);
+    if (!moved) {
+      return false;
     }
+    reindexed.push_back(std::move(*moved));
   }
-  step.inputs = std::move(inputs);
-  step.outputs = std::move(outputs);
+  for (size_t i = 0; i < views.size(); ++i) {
+    *views[i] = std::move(reindexed[i]);
+  }
   return true;
 }
 

@@ -21,8 +21,8 @@ class Hoister {
 
   /// Whether the step, perhaps rewritten, can run once before the loop.
   bool hoist(Step& step) {
-    if (step.is_barrier() || step.as<ops::Gather>() || step.as<ops::AtenCall>()) {
-      return false;  // An error must not come before the writes that precede it.
+    if (step.is_barrier() || step.may_raise()) {
+      return false;
     }
     const TensorView& out = step.outputs[0];
     if (uses_[out].writes != 1 || trace_.buffer(out).overwritten || !trace_.covers(out) ||

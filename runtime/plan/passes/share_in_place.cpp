@@ -7,37 +7,6 @@ namespace stillrun {
 using ops::Buffer;
 using ops::Step;
 
-std::vector<Lifetime> find_lifetimes(const ops::Trace& trace) {
-  std::vector<Lifetime> lifetimes(trace.buffers.size(), {.first = UINT32_MAX});
-  std::optional<uint32_t> loop;
-  std::vector<BufferId> across_trips;
-  for (uint32_t i = 0; i < trace.steps.size(); ++i) {
-    const Step& step = trace.steps[i];
-    const auto touch = [&](const TensorView& view) {
-      if (!view.present()) {
-        return;
-      }
-      Lifetime& lifetime = lifetimes[view.buffer];
-      lifetime = {static_cast<size_t>(trace.buffer(view).bytes), std::min(lifetime.first, i), i};
-      if (loop && (lifetime.first <= *loop || view.step != 0)) {
-        lifetime.first = std::min(lifetime.first, *loop);
-        across_trips.push_back(view.buffer);
-      }
-    };
-    std::ranges::for_each(step.inputs, touch);
-    std::ranges::for_each(step.outputs, touch);
-    if (step.as<ops::LoopBegin>()) {
-      loop = i;
-    } else if (step.as<ops::LoopEnd>()) {
-      loop.reset();
-      for (const BufferId buffer : std::exchange(across_trips, {})) {
-        lifetimes[buffer].last = i;
-      }
-    }
-  }
-  return lifetimes;
-}
-
 void share_in_place(ops::Trace& trace) {
   const std::vector<Lifetime> lifetimes = find_lifetimes(trace);
   std::vector<BufferId> home(trace.buffers.size());
@@ -58,11 +27,8 @@ void share_in_place(ops::Trace& trace) {
     }
   }
   for (Step& step : trace.steps) {
-    for (const std::span<TensorView> views :
-         {std::span<TensorView>(step.inputs), std::span<TensorView>(step.outputs)}) {
-      for (TensorView& view : views) {
-        view.buffer = view.present() ? home[view.buffer] : kNoBuffer;
-      }
+    for (TensorView* view : step.views()) {
+      view->buffer = home[view->buffer];
     }
   }
 }
