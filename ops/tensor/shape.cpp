@@ -3,6 +3,7 @@
 #include <c10/core/WrapDimMinimal.h>
 #include <c10/util/safe_numerics.h>
 
+#include <algorithm>
 #include <ostream>
 
 namespace stillrun {
@@ -19,17 +20,14 @@ int64_t Shape::wrap(int64_t index) const {
 }
 
 std::optional<Shape> broadcast(const Shape& a, const Shape& b) {
-  if (a.rank() < b.rank()) {
-    return broadcast(b, a);
-  }
-  Dims sizes = a.dims();
-  for (int64_t i = 0; i < b.rank(); ++i) {
-    int64_t& size = sizes[a.rank() - b.rank() + i];
-    if (size == 1) {
-      size = b[i];
-    } else if (b[i] != 1 && b[i] != size) {
+  Dims sizes;
+  for (int64_t axis = -std::max(a.rank(), b.rank()); axis < 0; ++axis) {
+    const int64_t left = -axis <= a.rank() ? a[axis] : 1;
+    const int64_t right = -axis <= b.rank() ? b[axis] : 1;
+    if (left != right && left != 1 && right != 1) {
       return std::nullopt;
     }
+    sizes.push_back(left == 1 ? right : left);
   }
   return Shape(sizes);
 }
