@@ -89,6 +89,7 @@ constexpr OpEntry kOps[] = {
       return x * beta > threshold ? x : log1p(exp(x * beta)) / beta;
     }),
     lanewise("threshold", Same, [](Vec x, Vec threshold, Vec value) { return x <= threshold ? value : x; }),
+    lanewise("hardshrink", Same, [](Vec x, Vec lambda) { return abs(x) <= lambda ? Vec{} : x; }),
 
     lanewise("maximum", Same, [](Vec a, Vec b) { return maximum(a, b); }),
     lanewise("minimum", Same, [](Vec a, Vec b) { return minimum(a, b); }),

@@ -63,6 +63,7 @@ const std::map<std::string_view, Reference> kReferences{
     {"celu", REFERENCE(at::celu(x[0], 0.5), 0.5)},
     {"softplus", REFERENCE(at::softplus(x[0], 2, 5), 2, 5)},
     {"threshold", REFERENCE(at::threshold(x[0], 0.5, 7), 0.5, 7)},
+    {"hardshrink", REFERENCE(at::hardshrink(x[0], 0.5), 0.5)},
     {"maximum", REFERENCE(at::maximum(x[0], x[1]))},
     {"minimum", REFERENCE(at::minimum(x[0], x[1]))},
     {"clamp_min", REFERENCE(at::clamp_min(x[0], x[1]))},
