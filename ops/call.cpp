@@ -25,13 +25,12 @@ TensorView Call::per_channel(const c10::IValue& value, int64_t channels) const {
   return builder.unit_along(view, 0);
 }
 
-bool Call::replay() {
+void Call::replay() {
   results = arguments;
   op.run(results);
-  return true;
 }
 
-bool Call::give_in_place(const TensorView& value) {
+void Call::give_in_place(const TensorView& value) {
   const at::Tensor& self = tensor(0);
   const TensorSpec spec = spec_of(self);
   require(value.shape == spec.shape, kInvalid);
@@ -58,7 +57,7 @@ bool Call::give_in_place(const TensorView& value) {
     }
   }
   builder.assign(self, value);
-  return give(self);
+  give(self);
 }
 
 float to_float(const c10::Scalar& number) {

@@ -34,17 +34,14 @@ struct Call {
   TensorView per_channel(const c10::IValue& value, int64_t channels) const;
 
   /// Runs the operator itself on the arguments.
-  bool replay();
+  void replay();
 
-  bool give(c10::IValue result) {
-    results.push_back(std::move(result));
-    return true;
-  }
-  bool give(const TensorView& value, const TensorSpec& eager) { return give(builder.publish(value, eager)); }
-  bool give_contiguous(const TensorView& value) { return give(value, contiguous_spec(value.dtype, value.shape)); }
+  void give(c10::IValue result) { results.push_back(std::move(result)); }
+  void give(const TensorView& value, const TensorSpec& eager) { give(builder.publish(value, eager)); }
+  void give_contiguous(const TensorView& value) { give(value, contiguous_spec(value.dtype, value.shape)); }
 
   /// Writes a new value to the first argument and gives that. Declines where eager looks for overlap and finds it.
-  bool give_in_place(const TensorView& value);
+  void give_in_place(const TensorView& value);
 };
 
 /// Declines a finite number that float32 cannot hold, for which ATen raises.

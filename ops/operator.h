@@ -11,9 +11,9 @@ namespace stillrun::ops {
 struct Call;
 using Stack = std::vector<c10::IValue>;
 
-/// Emits the steps of one call and sets its results. It returns true, or declines by `require` and so leaves the call
-/// to the fallback, which also raises any error in eager's words. So a rule checks all that eager checks.
-using Rule = std::function<bool(Call&)>;
+/// Emits the steps of one call and sets its results. It may decline by `require`, and so leave the call to the
+/// fallback, which also raises any error in eager's words. So a rule checks all that eager checks.
+using Rule = std::function<void(Call&)>;
 
 /// An operator as one node of a graph calls it.
 struct Operator {

@@ -26,7 +26,7 @@ bool eager_fuses(const Call& call) {
          call.tensor(2).stride(-1) == 1 && (mask.isNone() || mask.toTensor().dim() == 2 || mask.toTensor().dim() == 4);
 }
 
-bool scaled_dot_product_attention(Call& call) {
+void scaled_dot_product_attention(Call& call) {
   const int64_t rank = call.tensor(0).dim();
   require(rank == 3 || rank == 4, "the query has neither 3 nor 4 dimensions");
   require(call["dropout_p"].toDouble() == 0, "dropout_p is not 0");
@@ -60,7 +60,7 @@ bool scaled_dot_product_attention(Call& call) {
       dense_spec(c10::kFloat, {q.shape[0], q.shape[1], q.shape[2], v.shape[3]}, {0, 2, 1, 3}));
   call.builder.emit({Attention{scale, causal}, {q, k, v, mask}, {result}});
   const TensorView value = rank == 3 ? result.select(0, 0) : result;
-  return eager_fuses(call) ? call.give(value, preserved_spec(spec_of(call.tensor(0)))) : call.give_contiguous(value);
+  eager_fuses(call) ? call.give(value, preserved_spec(spec_of(call.tensor(0)))) : call.give_contiguous(value);
 }
 
 }  // namespace

@@ -6,9 +6,9 @@ namespace stillrun::ops {
 namespace {
 
 /// Two arguments may be one tensor, which their stand-ins do not tell.
-bool identity(Call& call) {
+void identity(Call& call) {
   require(call[0].isNone() || call[1].isNone(), "it compares by identity with something other than None");
-  return call.replay();
+  call.replay();
 }
 
 }  // namespace

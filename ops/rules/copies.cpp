@@ -42,28 +42,27 @@ TensorView convert(Builder& builder, const at::Tensor& tensor, const TensorSpec&
   return emit_cast(builder, source, spec);
 }
 
-bool give_copy(Call& call, c10::ScalarType dtype, MemoryFormat format) {
+void give_copy(Call& call, c10::ScalarType dtype, MemoryFormat format) {
   TensorSpec eager = formatted(spec_of(call.tensor(0)), format);
   eager.dtype = dtype;
-  return call.give(convert(call.builder, call.tensor(0), eager), eager);
+  call.give(convert(call.builder, call.tensor(0), eager), eager);
 }
 
 MemoryFormat format_or_preserve(const c10::IValue& format) {
   return format.isNone() ? MemoryFormat::Preserve : format.toMemoryFormat();
 }
 
-bool clone(Call& call) {
-  return give_copy(call, call.tensor(0).scalar_type(), format_or_preserve(call[1]));
+void clone(Call& call) {
+  give_copy(call, call.tensor(0).scalar_type(), format_or_preserve(call[1]));
 }
 
-bool contiguous(Call& call) {
+void contiguous(Call& call) {
   const MemoryFormat format = call[1].toMemoryFormat();
   require(format != MemoryFormat::Preserve, "the memory format is preserve_format");
-  return call.tensor(0).is_contiguous(format) ? call.give(call[0])
-                                              : give_copy(call, call.tensor(0).scalar_type(), format);
+  call.tensor(0).is_contiguous(format) ? call.give(call[0]) : give_copy(call, call.tensor(0).scalar_type(), format);
 }
 
-bool to(Call& call) {
+void to(Call& call) {
   const at::Tensor& self = call.tensor(0);
   require(call["device"].isNone() || call["device"].toDevice() == c10::Device(c10::kCPU),
           "the device is not plain 'cpu'");
@@ -78,11 +77,11 @@ bool to(Call& call) {
       (format == MemoryFormat::Preserve || format == self.suggest_memory_format())) {
     return call.give(call[0]);
   }
-  return give_copy(call, dtype, format);
+  give_copy(call, dtype, format);
 }
 
-bool copy_(Call& call) {
-  return call.give_in_place(convert(call.builder, call[1].toTensor(), preserved_spec(spec_of(call.tensor(0)))));
+void copy_(Call& call) {
+  call.give_in_place(convert(call.builder, call[1].toTensor(), preserved_spec(spec_of(call.tensor(0)))));
 }
 
 /// A new temporary like `spec` that holds one number.
@@ -90,7 +89,7 @@ TensorView filled(Builder& builder, const c10::Scalar& number, const TensorSpec&
   return builder.copied(builder.trace.fold(at::scalar_tensor(number, spec.dtype)).expand(spec.shape), spec);
 }
 
-bool fill_(Call& call) {
+void fill_(Call& call) {
   const TensorSpec spec = preserved_spec(spec_of(call.tensor(0)));
   if (call["value"].isTensor()) {
     const at::Tensor& value = call["value"].toTensor();
@@ -98,7 +97,7 @@ bool fill_(Call& call) {
     require(value.scalar_type() == spec.dtype, "the value is a tensor of another dtype");
     return copy_(call);
   }
-  return call.give_in_place(filled(call.builder, call.has("value") ? call["value"].toScalar() : 0, spec));
+  call.give_in_place(filled(call.builder, call.has("value") ? call["value"].toScalar() : 0, spec));
 }
 
 /// Copies each piece to its slice along `axis`. Equally spaced pieces of one buffer, as a loop leaves, go in one step.
@@ -125,7 +124,7 @@ void copy_pieces(Builder& builder, c10::ArrayRef<TensorView> pieces, int64_t axi
   }
 }
 
-bool join(Call& call, bool stacked) {
+void join(Call& call, bool stacked) {
   std::vector<at::Tensor> tensors = call[0].toTensorVector();
   require(!tensors.empty(), kInvalid);
   const c10::ScalarType dtype = tensors[0].scalar_type();
@@ -167,10 +166,10 @@ bool join(Call& call, bool stacked) {
                       });
   const TensorView whole = call.builder.trace.allocate(images ? channels_last_spec(dtype, sizes) : eager);
   copy_pieces(call.builder, pieces, axis, whole);
-  return call.give(whole, eager);
+  call.give(whole, eager);
 }
 
-bool pad(Call& call) {
+void pad(Call& call) {
   require(!call.has("mode") || call["mode"].toStringRef() == "constant", "the padding mode is not 'constant'");
   const at::Tensor& self = call.tensor(0);
   const Dims amounts = call[1].toDimVector();
@@ -196,7 +195,7 @@ bool pad(Call& call) {
     inside = inside.narrow(axis, amounts[i], source.shape[axis]);
   }
   call.builder.copy(source, inside);
-  return call.give(whole, formatted(whole, self.suggest_memory_format()));
+  call.give(whole, formatted(whole, self.suggest_memory_format()));
 }
 
 }  // namespace
@@ -207,9 +206,8 @@ void add_copy_rules(Registry& registry) {
   registry.add({"to", "type_as"}, {Tier::Kernel, to});
   registry.add({"copy_"}, {Tier::Kernel, copy_});
   registry.add({"fill_", "zero_"}, {Tier::Kernel, fill_});
-  registry.add({"cat", "concat", "concatenate"},
-               {Tier::Kernel, [](Call& call) { return join(call, /*stacked=*/false); }});
-  registry.add({"stack"}, {Tier::Kernel, [](Call& call) { return join(call, /*stacked=*/true); }});
+  registry.add({"cat", "concat", "concatenate"}, {Tier::Kernel, [](Call& call) { join(call, /*stacked=*/false); }});
+  registry.add({"stack"}, {Tier::Kernel, [](Call& call) { join(call, /*stacked=*/true); }});
   registry.add({"pad", "constant_pad_nd"}, {Tier::Kernel, pad});
 }
 

@@ -22,14 +22,14 @@ TensorView row_of(Call& call, size_t argument) {
   return call.builder.unit_along(call.builder.reshaped(indices, {indices.numel()}), 0);
 }
 
-bool embedding(Call& call) {
+void embedding(Call& call) {
   const TensorView table = table_of(call);
   const TensorView indices = row_of(call, 1);
   const TensorView rows = call.builder.trace.allocate(contiguous_spec(c10::kFloat, {indices.numel(), table.shape[1]}));
   call.builder.emit({Gather{Kind::Sum, 1}, {table, indices, TensorView()}, {rows}});
   Dims sizes = spec_of(call.tensor(1)).shape.dims();
   sizes.push_back(table.shape[1]);
-  return call.give_contiguous(rows.reshape(sizes).value());
+  call.give_contiguous(rows.reshape(sizes).value());
 }
 
 /// The size of each bag if the starts are constant and evenly spaced, as for a 2-D input, and else 0.
@@ -40,7 +40,7 @@ int64_t even_bag_size(const Trace& trace, const TensorView& starts, int64_t indi
                                                                                                                : 0;
 }
 
-bool embedding_bag(Call& call) {
+void embedding_bag(Call& call) {
   const int64_t mode = call["mode"].toInt();
   require(mode == 0 || mode == 1, "the mode is neither 'sum' nor 'mean'");
   require(call["per_sample_weights"].isNone(), "it has per_sample_weights");
@@ -59,7 +59,6 @@ bool embedding_bag(Call& call) {
                      {bags}});
   call.give_contiguous(bags);
   call.results.resize(call.used.size());
-  return true;
 }
 
 }  // namespace

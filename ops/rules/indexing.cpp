@@ -11,7 +11,7 @@ namespace {
 /// Planning runs the operator once on a stand-in with memory, so a large source is left to the fallback.
 constexpr int64_t kMaxSourceBytes = int64_t{16} << 20;
 
-bool pick(Call& call) {
+void pick(Call& call) {
   const TensorSpec source = spec_of(call.tensor(0));
   require(source.span_bytes() <= kMaxSourceBytes, "the indexed tensor is larger than 16 MiB");
   require(source.numel() > 0, kEmpty);
@@ -30,7 +30,7 @@ bool pick(Call& call) {
   call.op.run(trial);
   const TensorSpec result = spec_of(trial[0].toTensor());
   require(result.is_dense(), "its result has gaps in memory");
-  return call.give(emit_aten(call.builder, overloads, call.arguments, result), result);
+  call.give(emit_aten(call.builder, overloads, call.arguments, result), result);
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kMaxRow = 65536;
 constexpr const char* kLongRow = "it normalises more than 65536 elements at a time";
 
-bool softmax(Call& call, std::string_view op) {
+void softmax(Call& call, std::string_view op) {
   require(call["dtype"].isNone() || call["dtype"].toScalarType() == c10::kFloat,
           "it asks for a dtype other than float32");
   require(call.tensor(0).dim() > 0, "the input has no dimensions");
@@ -22,10 +22,10 @@ bool softmax(Call& call, std::string_view op) {
   Formula formula(call.builder, rows.shape);
   const TensorView result =
       formula.store_new(formula.apply(op, {formula.load(rows)}), contiguous_spec(c10::kFloat, rows.shape));
-  return call.give_contiguous(result.transpose(axis, -1));
+  call.give_contiguous(result.transpose(axis, -1));
 }
 
-bool normalize_rows(Call& call, std::string_view op) {
+void normalize_rows(Call& call, std::string_view op) {
   const TensorView x = call.floats(call[0]);
   const Shape row = call["normalized_shape"].toDimVector();
   const int64_t outer_rank = x.rank() - row.rank();
@@ -44,16 +44,16 @@ bool normalize_rows(Call& call, std::string_view op) {
       value = formula.apply(combine, {value, formula.load(call.builder.reshaped(factor, {row.numel()}))});
     }
   }
-  return call.give_contiguous(formula.store_new(value, contiguous_spec(c10::kFloat, sizes)).reshape(x.shape).value());
+  call.give_contiguous(formula.store_new(value, contiguous_spec(c10::kFloat, sizes)).reshape(x.shape).value());
 }
 
-bool rms_norm(Call& call) {
+void rms_norm(Call& call) {
   require(call.tensor(0).is_contiguous(), kNotContiguous);
-  return normalize_rows(call, "rms_normalize");
+  normalize_rows(call, "rms_normalize");
 }
 
 /// With running statistics it is a scale and a shift per channel, which a product before it takes as its epilogue.
-bool batch_norm(Call& call) {
+void batch_norm(Call& call) {
   const at::Tensor& input = call.tensor(0);
   const TensorView x = call.floats(call[0]);
   const double eps = call["eps"].toDouble();
@@ -77,17 +77,17 @@ bool batch_norm(Call& call) {
   sizes[0] = x.shape[1];
   const TensorView scaled = apply(call.builder, "mul", {x, trace.fold(scale.view(sizes))});
   const TensorView result = apply(call.builder, "add", {scaled, trace.fold(shift.view(sizes))});
-  return input.is_contiguous() || input.suggest_memory_format() == c10::MemoryFormat::Contiguous
-             ? call.give_contiguous(result)
-             : call.give(result, channels_last_spec(c10::kFloat, x.shape));
+  input.is_contiguous() || input.suggest_memory_format() == c10::MemoryFormat::Contiguous
+      ? call.give_contiguous(result)
+      : call.give(result, channels_last_spec(c10::kFloat, x.shape));
 }
 
 }  // namespace
 
 void add_normalization_rules(Registry& registry) {
-  registry.add({"softmax"}, {Tier::Kernel, [](Call& call) { return softmax(call, "softmax"); }});
-  registry.add({"log_softmax"}, {Tier::Kernel, [](Call& call) { return softmax(call, "log_softmax"); }});
-  registry.add({"layer_norm"}, {Tier::Kernel, [](Call& call) { return normalize_rows(call, "standardize"); }});
+  registry.add({"softmax"}, {Tier::Kernel, [](Call& call) { softmax(call, "softmax"); }});
+  registry.add({"log_softmax"}, {Tier::Kernel, [](Call& call) { softmax(call, "log_softmax"); }});
+  registry.add({"layer_norm"}, {Tier::Kernel, [](Call& call) { normalize_rows(call, "standardize"); }});
   registry.add({"rms_norm"}, {Tier::Kernel, rms_norm});
   registry.add({"batch_norm"}, {Tier::Kernel, batch_norm});
 }

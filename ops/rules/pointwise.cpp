@@ -199,7 +199,7 @@ struct Geometry {
   }
 };
 
-bool finish(Call& call, const std::string& name, Geometry& geometry, const TensorView& value) {
+void finish(Call& call, const std::string& name, Geometry& geometry, const TensorView& value) {
   if (call.op.access[0].written) {
     return call.give_in_place(value);
   }
@@ -212,10 +212,10 @@ bool finish(Call& call, const std::string& name, Geometry& geometry, const Tenso
   if (name == "rsub") {
     std::ranges::reverse(geometry.eager);
   }
-  return call.give(value, pointwise_spec(value.dtype, geometry.shape, geometry.eager));
+  call.give(value, pointwise_spec(value.dtype, geometry.shape, geometry.eager));
 }
 
-bool fused(Call& call, const std::string& name, const Spelling& spelling) {
+void fused(Call& call, const std::string& name, const Spelling& spelling) {
   const bool logical = spelling.typing == Typing::Logical;
   Geometry geometry(call, logical ? c10::kBool : c10::kFloat, spelling.condition);
   if (spelling.promotes && std::ranges::any_of(c10::ArrayRef(call.arguments).slice(0, spelling.condition == 0 ? 3 : 2),
@@ -225,10 +225,10 @@ bool fused(Call& call, const std::string& name, const Spelling& spelling) {
   Formula formula(call.builder, geometry.shape);
   const Value value = spelling.compute({call, formula});
   const c10::ScalarType dtype = logical || spelling.typing == Typing::Compare ? c10::kBool : c10::kFloat;
-  return finish(call, name, geometry, formula.store_new(value, pointwise_spec(dtype, geometry.shape, geometry.real)));
+  finish(call, name, geometry, formula.store_new(value, pointwise_spec(dtype, geometry.shape, geometry.real)));
 }
 
-bool by_aten(Call& call, const std::string& name) {
+void by_aten(Call& call, const std::string& name) {
   const AtenOverloads& overloads = find_overloads("aten::" + name, *call.op.schema);
   const c10::ScalarType dtype = probe_dtype(overloads, call.arguments, call.builder);
   Geometry geometry(call, std::nullopt, -1);
@@ -237,10 +237,10 @@ bool by_aten(Call& call, const std::string& name) {
   require(call.op.access[0].written || std::ranges::all_of(geometry.eager, &TensorSpec::is_contiguous) ||
               (geometry.eager.size() == 1 && geometry.eager[0].is_dense() && call[0].isTensor()),
           "it runs in ATen, and an operand is not contiguous");
-  return finish(call, name, geometry, emit_aten(call.builder, overloads, call.arguments, spec));
+  finish(call, name, geometry, emit_aten(call.builder, overloads, call.arguments, spec));
 }
 
-bool pointwise(Call& call, const std::string& name, const std::optional<Spelling>& spelling) {
+void pointwise(Call& call, const std::string& name, const std::optional<Spelling>& spelling) {
   // The same names serve numbers, strings and lists, and `where` with one argument is not pointwise.
   require(call.op.schema->returns()[0].type()->kind() == c10::TypeKind::TensorType,
           "this overload does not return a tensor");
@@ -250,13 +250,13 @@ bool pointwise(Call& call, const std::string& name, const std::optional<Spelling
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next tier decides.
   }
-  return by_aten(call, name);
+  by_aten(call, name);
 }
 
 /// Registers `name` and its in-place form.
 void add(Registry& registry, const std::string& name, const std::optional<Spelling>& spelling) {
   Registry::Entry entry{.tier = spelling ? Tier::Kernel : Tier::Aten,
-                        .rule = [name, spelling](Call& call) { return pointwise(call, name, spelling); },
+                        .rule = [name, spelling](Call& call) { pointwise(call, name, spelling); },
                         .takes_numbers = spelling && spelling->promotes && spelling->condition < 0};
   registry.add({name}, entry);
   // A comparison in place keeps the dtype of its tensor, which takes ATen, and ATen takes no run-time number.
@@ -266,7 +266,7 @@ void add(Registry& registry, const std::string& name, const std::optional<Spelli
   registry.add({name.starts_with("__") ? "__i" + name.substr(2) : name + "_"}, entry);
 }
 
-bool prelu(Call& call) {
+void prelu(Call& call) {
   const TensorView x = call.floats(call[0]);
   TensorView slopes = call.floats(call[1]);
   require(x.rank() >= 2, "the input has no dimension for channels");
@@ -276,17 +276,17 @@ bool prelu(Call& call) {
     slopes = slopes.insert(1);
   }
   require(call.tensor(0).is_contiguous(), kNotContiguous);
-  return call.give_contiguous(apply(call.builder, "prelu", {x, slopes}));
+  call.give_contiguous(apply(call.builder, "prelu", {x, slopes}));
 }
 
-bool glu(Call& call) {
+void glu(Call& call) {
   const TensorView x = call.floats(call[0]);
   const int64_t axis = call[1].toInt();
   const int64_t half = x.shape[axis] / 2;
   require(x.shape[axis] % 2 == 0, kInvalid);
   require(call.tensor(0).is_contiguous(), kNotContiguous);
   const TensorView gate = apply(call.builder, "sigmoid", {x.narrow(axis, half, half)});
-  return call.give_contiguous(apply(call.builder, "mul", {x.narrow(axis, 0, half), gate}));
+  call.give_contiguous(apply(call.builder, "mul", {x.narrow(axis, 0, half), gate}));
 }
 
 }  // namespace

@@ -31,8 +31,8 @@ TensorView multiply(Call& call, const TensorView& a, const TensorView& b, const 
   return b.rank() == 1 ? result.select(-1, 0) : result;
 }
 
-bool matmul(Call& call) {
-  return call.give_contiguous(multiply(call, operand(call, 0), operand(call, 1)));
+void matmul(Call& call) {
+  call.give_contiguous(multiply(call, operand(call, 0), operand(call, 1)));
 }
 
 /// `mm`, `bmm` and their forms with an addend take one rank, and do not broadcast.
@@ -41,18 +41,18 @@ void require_same_batch(const Call& call, const TensorView& a, const TensorView&
   require(a.rank() == rank && b.rank() == rank && batch_of(a) == batch_of(b), kInvalid);
 }
 
-bool plain_product(Call& call, int64_t rank) {
+void plain_product(Call& call, int64_t rank) {
   require_same_batch(call, operand(call, 0), operand(call, 1), rank);
-  return matmul(call);
+  matmul(call);
 }
 
-bool linear(Call& call) {
+void linear(Call& call) {
   const TensorView weight = operand(call, 1);
   require(weight.rank() == 2, "the weight is not a matrix");
-  return call.give_contiguous(multiply(call, operand(call, 0), weight.transpose(0, 1), operand(call, 2)));
+  call.give_contiguous(multiply(call, operand(call, 0), weight.transpose(0, 1), operand(call, 2)));
 }
 
-bool add_product(Call& call, int64_t rank) {
+void add_product(Call& call, int64_t rank) {
   const TensorView addend = operand(call, 0);
   const TensorView a = operand(call, 1);
   const TensorView b = operand(call, 2);
@@ -67,7 +67,7 @@ bool add_product(Call& call, int64_t rank) {
   const bool is_bias = epilogue.beta == 1 && addend.shape == Shape{shape[-1]};
   const TensorView result = emit_product(call, a, b, is_bias ? addend : TensorView(),
                                          is_bias || epilogue.beta == 0 ? TensorView() : expanded, epilogue);
-  return call.op.access[0].written ? call.give_in_place(result) : call.give_contiguous(result);
+  call.op.access[0].written ? call.give_in_place(result) : call.give_contiguous(result);
 }
 
 }  // namespace
@@ -106,12 +106,12 @@ void add_product_rules(Registry& registry) {
   const auto packing = [](Rule rule) {
     return Registry::Entry{.tier = Tier::Kernel, .rule = std::move(rule), .packs = true};
   };
-  registry.add({"mm"}, packing([](Call& call) { return plain_product(call, 2); }));
-  registry.add({"bmm"}, packing([](Call& call) { return plain_product(call, 3); }));
+  registry.add({"mm"}, packing([](Call& call) { plain_product(call, 2); }));
+  registry.add({"bmm"}, packing([](Call& call) { plain_product(call, 3); }));
   registry.add({"matmul"}, packing(matmul));
   registry.add({"linear"}, packing(linear));
-  registry.add({"addmm", "addmm_"}, packing([](Call& call) { return add_product(call, 2); }));
-  registry.add({"baddbmm", "baddbmm_"}, packing([](Call& call) { return add_product(call, 3); }));
+  registry.add({"addmm", "addmm_"}, packing([](Call& call) { add_product(call, 2); }));
+  registry.add({"baddbmm", "baddbmm_"}, packing([](Call& call) { add_product(call, 3); }));
 }
 
 }  // namespace stillrun::ops

@@ -57,7 +57,7 @@ void scan(Call& call, const Cell& cell, const TensorView& input, const TensorVie
   call.builder.end_loop();
 }
 
-bool recurrent(Call& call, bool is_lstm) {
+void recurrent(Call& call, bool is_lstm) {
   Builder& builder = call.builder;
   require(call.has("batch_first"), "the input is a packed sequence");
   require(!builder.in_loop(), "it is inside a loop");
@@ -114,18 +114,15 @@ bool recurrent(Call& call, bool is_lstm) {
   for (const TensorView& state : states) {
     call.give_contiguous(state);
   }
-  return true;
 }
 
 }  // namespace
 
 void add_recurrent_rules(Registry& registry) {
-  registry.add(
-      {"lstm"},
-      {.tier = Tier::Kernel, .rule = [](Call& call) { return recurrent(call, /*is_lstm=*/true); }, .packs = true});
-  registry.add(
-      {"gru"},
-      {.tier = Tier::Kernel, .rule = [](Call& call) { return recurrent(call, /*is_lstm=*/false); }, .packs = true});
+  registry.add({"lstm"},
+               {.tier = Tier::Kernel, .rule = [](Call& call) { recurrent(call, /*is_lstm=*/true); }, .packs = true});
+  registry.add({"gru"},
+               {.tier = Tier::Kernel, .rule = [](Call& call) { recurrent(call, /*is_lstm=*/false); }, .packs = true});
 }
 
 }  // namespace stillrun::ops

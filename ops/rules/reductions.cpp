@@ -37,27 +37,26 @@ bool keeps_axes(const Call& call) {
   return call.has("keepdim") && call["keepdim"].toBool();
 }
 
-bool by_aten(Call& call, const Shape& shape) {
+void by_aten(Call& call, const Shape& shape) {
   const AtenOverloads& overloads = find_overloads(call.op.name.toQualString(), *call.op.schema);
   const c10::ScalarType dtype = probe_dtype(overloads, call.arguments, call.builder);
   require(call.tensor(0).numel() > 0, kEmpty);
-  return call.give_contiguous(emit_aten(call.builder, overloads, call.arguments, contiguous_spec(dtype, shape)));
+  call.give_contiguous(emit_aten(call.builder, overloads, call.arguments, contiguous_spec(dtype, shape)));
 }
 
-bool reduce_by_aten(Call& call) {
-  return by_aten(call, reduced_shape(call.tensor(0).sizes(), axes_of(call), keeps_axes(call)));
+void reduce_by_aten(Call& call) {
+  by_aten(call, reduced_shape(call.tensor(0).sizes(), axes_of(call), keeps_axes(call)));
 }
 
-bool reduce(Call& call, Kind kind) {
+void reduce(Call& call, Kind kind) {
   if (call.tensor(0).scalar_type() != c10::kFloat || !call["dtype"].isNone()) {
     return reduce_by_aten(call);
   }
-  return call.give_contiguous(
-      emit_reduction(call.builder, kind, call.floats(call[0]), axes_of(call), keeps_axes(call)));
+  call.give_contiguous(emit_reduction(call.builder, kind, call.floats(call[0]), axes_of(call), keeps_axes(call)));
 }
 
 /// `max` and `min` of a whole tensor, or along an axis when nothing reads the indices.
-bool extreme(Call& call, Kind kind) {
+void extreme(Call& call, Kind kind) {
   require(!call.has("other"), "it compares two tensors, which has a kernel as torch.maximum or torch.minimum");
   require(call.tensor(0).scalar_type() == c10::kFloat, kNotFloat32);
   if (call.used.size() == 1) {
@@ -65,15 +64,15 @@ bool extreme(Call& call, Kind kind) {
   }
   require(!call.used[1], "the model reads the indices");
   reduce(call, kind);
-  return call.give(c10::IValue());
+  call.give(c10::IValue());
 }
 
-bool norm(Call& call) {
+void norm(Call& call) {
   const c10::IValue& order = call.has("ord") ? call["ord"] : call["p"];
   require(order.isScalar() && order.toScalar().equal(2), "the order of the norm is not given as 2");
   require(call.tensor(0).scalar_type() == c10::kFloat, kNotFloat32);
   require(call["dtype"].isNone(), "it has a dtype argument");
-  return reduce(call, Kind::Norm);
+  reduce(call, Kind::Norm);
 }
 
 }  // namespace
@@ -97,15 +96,15 @@ TensorView emit_reduction(Builder& builder, Kind kind, const TensorView& x, c10:
 }
 
 void add_reduction_rules(Registry& registry) {
-  registry.add({"sum"}, {Tier::Kernel, [](Call& call) { return reduce(call, Kind::Sum); }});
-  registry.add({"mean"}, {Tier::Kernel, [](Call& call) { return reduce(call, Kind::Mean); }});
-  registry.add({"amax"}, {Tier::Kernel, [](Call& call) { return reduce(call, Kind::Max); }});
-  registry.add({"amin"}, {Tier::Kernel, [](Call& call) { return reduce(call, Kind::Min); }});
-  registry.add({"max"}, {Tier::Kernel, [](Call& call) { return extreme(call, Kind::Max); }});
-  registry.add({"min"}, {Tier::Kernel, [](Call& call) { return extreme(call, Kind::Min); }});
+  registry.add({"sum"}, {Tier::Kernel, [](Call& call) { reduce(call, Kind::Sum); }});
+  registry.add({"mean"}, {Tier::Kernel, [](Call& call) { reduce(call, Kind::Mean); }});
+  registry.add({"amax"}, {Tier::Kernel, [](Call& call) { reduce(call, Kind::Max); }});
+  registry.add({"amin"}, {Tier::Kernel, [](Call& call) { reduce(call, Kind::Min); }});
+  registry.add({"max"}, {Tier::Kernel, [](Call& call) { extreme(call, Kind::Max); }});
+  registry.add({"min"}, {Tier::Kernel, [](Call& call) { extreme(call, Kind::Min); }});
   registry.add({"norm", "linalg_vector_norm"}, {Tier::Kernel, norm});
   registry.add({"argmax", "argmin"}, {Tier::Aten, reduce_by_aten});
-  registry.add({"cumsum"}, {Tier::Aten, [](Call& call) { return by_aten(call, call.tensor(0).sizes()); }});
+  registry.add({"cumsum"}, {Tier::Aten, [](Call& call) { by_aten(call, call.tensor(0).sizes()); }});
 }
 
 }  // namespace stillrun::ops

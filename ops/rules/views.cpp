@@ -8,21 +8,21 @@ namespace stillrun::ops {
 namespace {
 
 /// A view if eager's strides allow one, and else a copy.
-bool reshape_to(Call& call, const Shape& shape) {
+void reshape_to(Call& call, const Shape& shape) {
   const at::Tensor& self = call.tensor(0);
   if (const auto view = TensorView{spec_of(self)}.reshape(shape)) {
     return call.give(make_header(self.storage(), *view, self.storage_offset()));
   }
   const TensorView copy =
       call.builder.copied(call.builder.read(self), contiguous_spec(self.scalar_type(), self.sizes()));
-  return call.give_contiguous(copy.reshape(shape).value());
+  call.give_contiguous(copy.reshape(shape).value());
 }
 
-bool reshape(Call& call) {
-  return reshape_to(call, at::infer_size_dv(call[1].toDimVector(), call.tensor(0).numel()));
+void reshape(Call& call) {
+  reshape_to(call, at::infer_size_dv(call[1].toDimVector(), call.tensor(0).numel()));
 }
 
-bool flatten(Call& call) {
+void flatten(Call& call) {
   const Shape shape = call.tensor(0).sizes();
   require(shape.rank() > 0, "the input has no dimensions");
   const int64_t first = shape.axis(call[1].toInt());
@@ -34,30 +34,30 @@ bool flatten(Call& call) {
   Dims sizes = shape.dims();
   sizes[first] = Shape(c10::IntArrayRef(sizes).slice(first, last - first + 1)).numel();
   sizes.erase(sizes.begin() + first + 1, sizes.begin() + last + 1);
-  return reshape_to(call, sizes);
+  reshape_to(call, sizes);
 }
 
 /// For views with an overload that takes a position as a tensor, and would read it.
-bool view_by_numbers(Call& call) {
+void view_by_numbers(Call& call) {
   require(std::none_of(call.arguments.begin() + 1, call.arguments.end(), std::mem_fn(&c10::IValue::isTensor)),
           "a position is given as a tensor");
-  return call.replay();
+  call.replay();
 }
 
-bool view_by_sizes(Call& call) {
+void view_by_sizes(Call& call) {
   require(call[1].isList(), "it views the elements as another dtype");
-  return call.replay();
+  call.replay();
 }
 
-bool dropout(Call& call) {
+void dropout(Call& call) {
   const double p = call[1].toDouble();
   require(p >= 0 && p <= 1, kInvalid);
   require(p == 0 || !call[2].toBool(), "it drops elements at random, as in training mode");
-  return call.give(call[0]);
+  call.give(call[0]);
 }
 
 /// A tensor that takes its shape or dtype from another is a constant of the plan.
-bool make_like(Call& call) {
+void make_like(Call& call) {
   constexpr int64_t kMaxElements = 1 << 20;
   const at::Tensor& self = call.tensor(0);
   const Shape shape = call.has("size") ? Shape(call["size"].toDimVector()) : Shape(self.sizes());
@@ -66,7 +66,6 @@ bool make_like(Call& call) {
   const at::Tensor& result = call.results[0].toTensor();
   require(is_plain(result), "its result is not a dense tensor on the CPU");
   call.builder.adopt(result);
-  return true;
 }
 
 }  // namespace
@@ -85,7 +84,7 @@ void add_view_rules(Registry& registry) {
   registry.add({"narrow", "tensor_split"}, {Tier::Planning, view_by_numbers});
   registry.add({"view", "_unsafe_view"}, {Tier::Planning, view_by_sizes});
   registry.add({"reshape"}, {Tier::Planning, reshape});
-  registry.add({"reshape_as"}, {Tier::Planning, [](Call& call) { return reshape_to(call, call.tensor(1).sizes()); }});
+  registry.add({"reshape_as"}, {Tier::Planning, [](Call& call) { reshape_to(call, call.tensor(1).sizes()); }});
   registry.add({"flatten"}, {Tier::Planning, flatten});
   registry.add({"dropout", "dropout_", "feature_dropout", "feature_dropout_", "alpha_dropout"},
                {Tier::Planning, dropout});

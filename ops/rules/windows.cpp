@@ -45,10 +45,9 @@ bool is_channels_last(const at::Tensor& tensor, int64_t dimensions) {
   return (dimensions == 1 ? tensor.unsqueeze(2) : tensor).suggest_memory_format() == c10::MemoryFormat::ChannelsLast;
 }
 
-bool give_images(Call& call, const TensorView& images, int64_t dimensions, bool channels_last) {
+void give_images(Call& call, const TensorView& images, int64_t dimensions, bool channels_last) {
   const TensorView result = dimensions == 1 ? images.select(2, 0) : images;
-  return channels_last ? call.give(result, channels_last_spec(c10::kFloat, result.shape))
-                       : call.give_contiguous(result);
+  channels_last ? call.give(result, channels_last_spec(c10::kFloat, result.shape)) : call.give_contiguous(result);
 }
 
 Pair padding_of(const Call& call, const Sliding& sliding, int64_t dimensions) {
@@ -64,7 +63,7 @@ Pair padding_of(const Call& call, const Sliding& sliding, int64_t dimensions) {
   return {total[0] / 2, total[1] / 2};
 }
 
-bool convolution(Call& call, int64_t dimensions) {
+void convolution(Call& call, int64_t dimensions) {
   require(dimensions == 1 || dimensions == 2, "it is neither a 1-D nor a 2-D convolution");
   if (call.has("transposed")) {
     require(!call["transposed"].toBool(), "it is a transposed convolution");
@@ -84,10 +83,9 @@ bool convolution(Call& call, int64_t dimensions) {
   const TensorView result = allocate_images(call, input, weight.shape[0], sliding);
   call.builder.emit({Convolution{sliding, groups}, {input, weight, TensorView(), bias, TensorView()}, {result}});
   // Eager makes a signal contiguous first.
-  return give_images(
-      call, result, dimensions,
-      ((dimensions == 2 || call.tensor(0).is_contiguous()) && is_channels_last(call.tensor(0), dimensions)) ||
-          is_channels_last(call.tensor(1), dimensions));
+  give_images(call, result, dimensions,
+              ((dimensions == 2 || call.tensor(0).is_contiguous()) && is_channels_last(call.tensor(0), dimensions)) ||
+                  is_channels_last(call.tensor(1), dimensions));
 }
 
 TensorView emit_pool(Call& call, PoolKind kind, const TensorView& input, const Sliding& sliding) {
@@ -96,7 +94,7 @@ TensorView emit_pool(Call& call, PoolKind kind, const TensorView& input, const S
   return result;
 }
 
-bool pool(Call& call, int64_t dimensions) {
+void pool(Call& call, int64_t dimensions) {
   const bool maximum = call.has("dilation");
   require(call["divisor_override"].isNone(), "it has a divisor_override");
   // A window that overhangs the padding has a divisor of its own.
@@ -115,11 +113,10 @@ bool pool(Call& call, int64_t dimensions) {
                         : call["count_include_pad"].toBool() ? PoolKind::PaddedMean
                                                              : PoolKind::Mean;
   const TensorView result = emit_pool(call, kind, as_images(call.floats(call[0]), dimensions), sliding);
-  return give_images(call, result, dimensions,
-                     !(maximum && dimensions == 1) && is_channels_last(call.tensor(0), dimensions));
+  give_images(call, result, dimensions, !(maximum && dimensions == 1) && is_channels_last(call.tensor(0), dimensions));
 }
 
-bool adaptive_avg_pool(Call& call, int64_t dimensions) {
+void adaptive_avg_pool(Call& call, int64_t dimensions) {
   const TensorView input = as_images(call.floats(call[0]), dimensions);
   require(std::ssize(call[1].toListRef()) == dimensions, "output_size does not have one value for each dimension");
   const Pair size = pair_of(call[1], dimensions, 1);
@@ -129,25 +126,23 @@ bool adaptive_avg_pool(Call& call, int64_t dimensions) {
   const TensorView result =
       size == Pair{1, 1} ? emit_reduction(call.builder, kernels::Reduce::Kind::Mean, input, {2, 3}, /*keep_axes=*/true)
                          : emit_pool(call, PoolKind::Mean, input, {window, window});
-  return give_images(call, result, dimensions, is_channels_last(call.tensor(0), dimensions));
+  give_images(call, result, dimensions, is_channels_last(call.tensor(0), dimensions));
 }
 
 }  // namespace
 
 void add_window_rules(Registry& registry) {
-  registry.add({"convolution", "_convolution", "_convolution_mode"},
-               {.tier = Tier::Kernel,
-                .rule = [](Call& call) { return convolution(call, call.tensor(1).dim() - 2); },
-                .packs = true});
+  registry.add(
+      {"convolution", "_convolution", "_convolution_mode"},
+      {.tier = Tier::Kernel, .rule = [](Call& call) { convolution(call, call.tensor(1).dim() - 2); }, .packs = true});
   for (const int64_t dimensions : {1, 2}) {
     const std::string suffix = std::to_string(dimensions) + "d";
-    registry.add(
-        {"conv" + suffix},
-        {.tier = Tier::Kernel, .rule = [=](Call& call) { return convolution(call, dimensions); }, .packs = true});
+    registry.add({"conv" + suffix},
+                 {.tier = Tier::Kernel, .rule = [=](Call& call) { convolution(call, dimensions); }, .packs = true});
     registry.add({"max_pool" + suffix, "avg_pool" + suffix},
-                 {Tier::Kernel, [=](Call& call) { return pool(call, dimensions); }});
+                 {Tier::Kernel, [=](Call& call) { pool(call, dimensions); }});
     registry.add({"adaptive_avg_pool" + suffix},
-                 {Tier::Kernel, [=](Call& call) { return adaptive_avg_pool(call, dimensions); }});
+                 {Tier::Kernel, [=](Call& call) { adaptive_avg_pool(call, dimensions); }});
   }
 }
 

@@ -201,9 +201,10 @@ bool Tracer::apply(const Instruction& instruction, ops::Stack& stack) {
     used.push_back(code_.registers[id].read);
   }
   ops::Call call{op, builder_, stack, used, blas_only_, threads_};
-  if (!op.rule || !op.rule(call)) {
-    return decline(op.rule ? "its rule does not take these arguments" : kNoRule);
+  if (!op.rule) {
+    return decline(kNoRule);
   }
+  op.rule(call);
   stack = std::move(call.results);
   return true;
 }

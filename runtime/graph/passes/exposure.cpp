@@ -57,11 +57,11 @@ class Analysis {
   /// In training the norms update their statistics, though their schemas do not say so.
   void write_statistics(const Node& node) {
     const c10::FunctionSchema* schema = node.op->schema;
-    const std::optional<int> mean = schema ? schema->argumentIndexWithName("running_mean") : std::nullopt;
+    const int mean = schema ? schema->argumentIndexWithName("running_mean").value_or(-1) : -1;
     const c10::IValue* training = constant_argument(graph_, node, "training");
-    if (mean && (!training || training->toBool())) {
-      write(node.inputs[*mean]);
-      write(node.inputs[*mean + 1]);
+    if (mean >= 0 && (!training || training->toBool())) {
+      write(node.inputs[mean]);
+      write(node.inputs[mean + 1]);
     }
   }
 
