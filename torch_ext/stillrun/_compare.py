@@ -27,6 +27,9 @@ class Call(NamedTuple):
             return Call((), dict(inputs))
         return Call(tuple(inputs) if type(inputs) in (tuple, list) else (inputs,), {})
 
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in pytree.tree_leaves(tuple(self)) if isinstance(leaf, Tensor)]
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -103,12 +106,12 @@ def compare_leaves(got: Any, expected: Any, place: str) -> Difference:
     tolerances = relative * (sizes + sizes.max() / 10)
     shares = (errors / tolerances.clamp_min(1e-30)).flatten()
     index = tuple(int(i) for i in torch.unravel_index(shares.argmax(), errors.shape)) if errors.dim() else ()
-    values = (f"{x[index].item():.7g}" if rounds else str(x[index].item()) for x in (got, expected))
-    return Difference(place + str(list(index) or ""), *values, float(errors[index]), float(tolerances[index]))
+    given, wanted = (f"{x[index].item():.7g}" if rounds else str(x[index].item()) for x in (got, expected))
+    return Difference(place + str(list(index) or ""), given, wanted, float(errors[index]), float(tolerances[index]))
 
 
 def describe(leaf: Any) -> str:
     """All that must be the same exactly. An object with no value to show counts by its class."""
     if isinstance(leaf, Tensor):
         return f"{leaf.dtype}{list(leaf.shape)}"
-    return type(leaf).__name__ if type(leaf).__repr__ is object.__repr__ else repr(leaf)
+    return type(leaf).__name__ if repr(leaf) == object.__repr__(leaf) else repr(leaf)

@@ -1,7 +1,6 @@
 """The two ways to make a model."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict, Unpack
 
@@ -11,6 +10,7 @@ from stillrun import _C
 from stillrun._compare import Call
 from stillrun._files import is_export, read_export
 from stillrun._model import Model
+from stillrun._originals import quiet_torchscript
 
 
 class Options(TypedDict, total=False):
@@ -77,8 +77,7 @@ def compile(
 
 def script(module: torch.nn.Module) -> Any:
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r".*torch\.jit.* (deprecated|not supported)")
+        with quiet_torchscript():
             return torch.jit.script(module)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]

@@ -88,13 +88,13 @@ def rebuild(description: Any) -> pytree.TreeSpec | None:
         return None
     name, is_named_tuple, context, parts = description
     children = [rebuild(part) or pytree.treespec_leaf() for part in parts]
-    kind = None
+    kind: Any = None
     with suppress(ImportError, AttributeError, ValueError):
         kind = pkgutil.resolve_name(name)
     if is_named_tuple:
-        if getattr(kind, "_fields", None) != context:
-            kind = namedtuple(name.replace(":", ".").rpartition(".")[2], context)  # type: ignore[misc]
-        return pytree.TreeSpec(namedtuple, kind, children)
+        is_same = getattr(kind, "_fields", None) == context
+        short_name = name.replace(":", ".").rpartition(".")[2]
+        return pytree.TreeSpec(namedtuple, kind if is_same else namedtuple(short_name, context), children)
     if kind is not None and name.startswith("transformers.cache_utils:"):
         register_hugging_face_cache()
     if kind not in pytree.SUPPORTED_NODES:

@@ -35,7 +35,7 @@ class Flat(nn.Module):
 
 
 def flattened(original: Any, call: Call) -> tuple[Flat, Call]:
-    return Flat(copy_of(original), call), Call(tuple(peers.tensors_of(call)), {})
+    return Flat(copy_of(original), call), Call(tuple(call.tensors()), {})
 
 
 def as_script(original: Any, call: Call) -> tuple[Any, Call]:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from stillrun._bench.timing import Job
 from stillrun._compare import Call
@@ -32,7 +31,7 @@ def aot_inductor(path: Path, call: Call) -> Job:
     from torch._inductor import aoti_load_package
 
     package = aoti_load_package(str(path), run_single_threaded=True)
-    return Job(package.loader.run, (tensors_of(call),))
+    return Job(package.loader.run, (call.tensors(),))
 
 
 def write_onnx(model: Any, call: Call, path: Path) -> None:
@@ -49,9 +48,5 @@ def onnx_runtime(path: Path, call: Call) -> Job:
     # Threads that spin on after a call would slow the next runner.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), tensors_of(call), strict=True)}
+    feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), call.tensors(), strict=True)}
     return Job(session.run, ([slot.name for slot in session.get_outputs()], feed))
-
-
-def tensors_of(call: Call) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tuple(call)) if isinstance(leaf, torch.Tensor)]

@@ -62,4 +62,6 @@ def optional(module: str, need: str) -> ModuleType:
     try:
         return import_module(f"stillrun._cli.{module}")
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(f"stillrun: {need}. Run: pip install 'stillrun[cli]'") from error
+        raise ModuleNotFoundError(
+            f"stillrun: {need}. Install the extra stillrun[cli], or run: pip install rich matplotlib"
+        ) from error

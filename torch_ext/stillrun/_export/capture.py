@@ -83,13 +83,13 @@ class Capture:
             quietly(),
             torch.no_grad(),
             KeepContiguous(),
-            symbolic_config.patch(backed_size_oblivious=attempt.admits_size_one),
+            symbolic_config.patch(backed_size_oblivious=attempt.admits_size_one),  # type: ignore[attr-defined]
             _patches.register_lstm_while_loop_decomposition(),  # Without these the number of steps is fixed.
             _patches.register_gru_while_loop_decomposition(),
         ):
             program = torch.export.export(self.subject, *example, dynamic_shapes=attempt.dynamic_shapes)
         exports = [*self.exports, (Export(program, 0 if attempt.admits_size_one else 2), example)]
-        exports.sort(key=lambda pair: sum(tensor.numel() for tensor in tensors_of(pair[1])))  # the most general last
+        exports.sort(key=lambda pair: sum(tensor.numel() for tensor in pair[1].tensors()))  # the most general last
         model = compile_exports([export for export, _ in exports], self.settings)
 
         # The second call shows state that the export did not see.
@@ -122,10 +122,6 @@ class KeepContiguous(TorchFunctionMode):
         return (torch.ops.aten.contiguous.default if func is Tensor.contiguous else func)(*args, **(kwargs or {}))
 
 
-def tensors_of(call: Call) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tuple(call)) if isinstance(leaf, Tensor)]
-
-
 def in_order(module: nn.Module, example: Call, keep_order: bool) -> Call:
     """The example with as many arguments by position as the module allows, and tensors of its own.
 
@@ -144,7 +140,7 @@ def attempts(example: Call, dynamic_shapes: Any) -> Iterator[Attempt]:
     if dynamic_shapes is not None:
         yield from (Attempt(dynamic_shapes), Attempt(dynamic_shapes, admits_size_one=False))
         return
-    tensors = tensors_of(example)
+    tensors = example.tensors()
     tried = []
     for is_dynamic, admits_size_one in (
         (lambda axis, size: True, True),
@@ -169,7 +165,7 @@ def across_size_one(example: Call, export: Export) -> Sequence[Call]:
     for axis in (0, 1):
         sizes = [
             tensor.size(axis)
-            for tensor, fake in zip(tensors_of(example), traced, strict=True)
+            for tensor, fake in zip(example.tensors(), traced, strict=True)
             if tensor.dim() > axis and (tensor.size(axis) == 1 or isinstance(fake.size(axis), torch.SymInt))
         ]
         for size in [size for size in dict.fromkeys(sizes) if size > 0][: axis + 1]:

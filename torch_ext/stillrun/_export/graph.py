@@ -36,9 +36,9 @@ def origin_of(node: fx.Node) -> str:
     return ":".join(frames[-1]) if frames else ""
 
 
-def casts_on_cpu(device: str, _dtype: object = None, enabled: bool = True, *_: object) -> bool:
+def casts_on_cpu(device: object, _dtype: object = None, enabled: object = True, *_: object) -> bool:
     """For the arguments of `torch.autocast`."""
-    return device == "cpu" and enabled
+    return device == "cpu" and bool(enabled)
 
 
 class Translator:

@@ -17,7 +17,7 @@ class Leaf:
     """A tensor or a number among the arguments."""
 
     argument: str
-    path: pytree.KeyPath  # within that argument
+    path: tuple[Any, ...]  # pytree's keys within that argument
     variable: str
     example: Any
 

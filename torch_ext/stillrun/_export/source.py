@@ -11,7 +11,7 @@ import torch
 from stillrun import _C
 
 # TorchScript has each of these as an integer.
-DTYPES = {
+DTYPES: dict[object, int] = {
     dtype: int(torch.ops.prim.dtype(torch.empty(0, dtype=dtype)))
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and not re.search(r"\.q|complex32", str(dtype))  # those warn when made
