@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from benchmarks.machine import cpu_name
 from stillrun._bench.peers import write_aoti, write_onnx
-from stillrun._compare import Call
+from stillrun._call import Call
 
 FOLDER = Path(__file__).resolve().parent.parent / "build" / "peers"
 

@@ -12,7 +12,7 @@ from benchmarks import artifacts
 from benchmarks.pretrained import FirstOutput
 from stillrun._bench import peers
 from stillrun._bench.timing import Job
-from stillrun._compare import Call
+from stillrun._call import Call
 
 Runner = Callable[[nn.Module, tuple[Tensor, ...]], Job]
 

@@ -18,6 +18,7 @@
 namespace stillrun {
 namespace {
 
+using Clock = std::chrono::steady_clock;
 constexpr std::chrono::milliseconds kProfileTime(250);
 
 void check_arguments(const Method& method, std::span<const c10::IValue> arguments) {
@@ -97,23 +98,28 @@ Report Engine::rehearse(const Method& method, std::span<const c10::IValue> argum
     executor->run(copies, &recorder);
   };
 
+  Recorder first(executor->code());
+  Recorder steady(executor->code());
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   const at::Tensor seed = (std::scoped_lock(generator.mutex()), generator.get_state());
   const auto restore_seed = c10::make_scope_exit([&] {
-    const std::scoped_lock lock(generator.mutex());
-    generator.set_state(seed);
+    if (first.saw_fallback() || steady.saw_fallback()) {  // Only those draw numbers, and other threads may too.
+      const std::scoped_lock lock(generator.mutex());
+      generator.set_state(seed);
+    }
   });
 
-  Recorder first(executor->code());
   run_on_copies(first);  // It may plan, and finds the caches cold.
   if (!timed) {
     return first.finish(0);
   }
-  Recorder steady(executor->code());
   int64_t calls = 0;
-  for (const auto end = std::chrono::steady_clock::now() + kProfileTime;
-       calls == 0 || std::chrono::steady_clock::now() < end; ++calls) {
-    run_on_copies(steady);
+  try {
+    for (const auto end = Clock::now() + kProfileTime; calls == 0 || Clock::now() < end; ++calls) {
+      run_on_copies(steady);
+    }
+  } catch (const std::exception&) {
+    return first.finish(1);  // The model's state has run out, as a cache that is full does.
   }
   return steady.finish(calls);
 }

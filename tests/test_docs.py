@@ -68,7 +68,9 @@ def test_the_cpp_api_page_builds_and_runs_an_export_with_its_guards(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
-    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)", page.read_text()):
+    for name, anchor in re.findall(
+        r"\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)", re.sub(r"(?s)```.*?```", "", page.read_text())
+    ):
         target = page.parent / name if name else page
         assert target.exists(), name
         if anchor:

@@ -144,6 +144,8 @@ PYBIND11_MODULE(_C, module) {
   stillrun::add_report(module);
   stillrun::add_stats(module);
   stillrun::add_engine(module);
+  module.def("check_settings",
+             stillrun::translated([](const stillrun::Settings& settings) { stillrun::with_settings({}, settings); }));
   module.def("operators", [] {
     using enum stillrun::ops::Tier;
     py::dict tiers;

@@ -21,7 +21,7 @@ class Executor {
 
   const Code& code() const { return code_; }
 
-  /// It moves from the arguments. A call with a recorder does not count in the statistics.
+  /// It moves from the arguments. A call with a recorder counts neither as a call nor as a hit.
   c10::IValue run(std::span<c10::IValue> arguments, Recorder* recorder = nullptr);
 
   void add_to(Stats& stats) const;

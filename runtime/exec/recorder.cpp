@@ -46,10 +46,13 @@ bool works_on_tensors(const Instruction& cut, const c10::IValue* registers) {
   if (cut.op->reads_no_data && (!schema || !holds_tensors(schema->arguments()[0].type()))) {
     return false;
   }
-  return std::ranges::any_of(cut.inputs,
-                             [&](ValueId id) { return registers[id].isTensor() || registers[id].isTensorList(); }) ||
-         (schema && std::ranges::any_of(schema->returns(),
-                                        [](const c10::Argument& result) { return holds_tensors(result.type()); }));
+  bool reads_tensors = false;
+  for (const ValueId id : cut.inputs) {
+    for_each_tensor(registers[id], [&](const at::Tensor& /*tensor*/) { reads_tensors = true; });
+  }
+  return reads_tensors || (schema && std::ranges::any_of(schema->returns(), [](const c10::Argument& result) {
+                             return holds_tensors(result.type());
+                           }));
 }
 
 }  // namespace

@@ -19,6 +19,8 @@ class Recorder {
   /// For the instruction at which the plan ends, given its inputs. Null unless it works on tensors.
   Report::Step* fallback_of(const Plan& plan, const c10::IValue* registers);
 
+  bool saw_fallback() const { return !fallbacks_.empty(); }
+
   /// The times become the mean of so many calls. With 0, they are left out.
   Report finish(int64_t timed_calls);
 

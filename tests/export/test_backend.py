@@ -137,6 +137,15 @@ def test_frozen_graphs_agree_after_the_weights_are_loaded_again():
     assert_agree(fast, model, [randn((3, 4)), randn((1, 4))])
 
 
+def test_frozen_batch_norm_follows_its_statistics_through_training():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    eager = copy.deepcopy(model)
+    fast = compiled(model, freeze=True)
+    for training in (False, True, True, False):
+        assert_agree(fast.train(training), eager.train(training), [randn((5, 4))])
+    assert_same(model[1].running_mean, eager[1].running_mean)
+
+
 def test_a_parameter_that_is_passed_in_is_not_frozen():
     fast, weight = compiled(lambda x, y: x + y, freeze=True), nn.Parameter(torch.zeros(1), requires_grad=False)
     fast(torch.ones(1), weight)

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 from collections import defaultdict
 
 import pytest
@@ -138,6 +140,11 @@ def test_a_failed_capture_says_why_and_what_to_try(model, cause):
         stillrun.compile(model, torch.ones(3))
 
 
+def test_a_bad_option_is_no_failed_capture():
+    with pytest.raises(TypeError, match="no option 'max_plan'"):
+        stillrun.compile(nn.ReLU(), torch.ones(2), max_plan=3)
+
+
 def test_examples_that_do_not_fit_are_named():
     with pytest.raises(TypeError, match=r"Linear\.forward.*'input'"):
         stillrun.compile(nn.Linear(2, 2), {"x": torch.ones(2)})
@@ -171,6 +178,12 @@ def test_a_hugging_face_model_needs_no_wrapper(make):
             got, want = candidate(**batch), model(**batch)
             assert type(got) is type(want)
             assert_same(*(torch.utils._pytree.tree_leaves(result) for result in (got, want)))
+
+
+def test_a_hugging_face_export_opens_in_a_new_process(tmp_path):
+    model = hf.BertModel(hf.BertConfig(vocab_size=50, hidden_size=12, num_hidden_layers=1, intermediate_size=8)).eval()
+    torch.export.save(torch.export.export(model, (), dict(tokens(2, 3))), tmp_path / "bert.pt2")
+    subprocess.run([sys.executable, "-m", "stillrun", "check", tmp_path / "bert.pt2"], check=True)
 
 
 def test_an_encoder_decoder_takes_the_first_step_of_a_decode():

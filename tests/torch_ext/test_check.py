@@ -75,3 +75,12 @@ def test_an_error_of_one_model_is_a_mismatch(models):
 def test_checking_nothing_is_an_error(inputs, cause):
     with pytest.raises(ValueError, match=cause):
         stillrun.check(refuse, refuse, inputs)
+
+
+def test_a_mask_value_does_not_hide_an_error_beside_it():
+    def masked(x):
+        return x.masked_fill(torch.ones(4, 4).triu(1) > 0, -1e9)
+
+    assert stillrun.check(masked, masked, torch.randn(4, 4)).error == 0
+    with pytest.raises(AssertionError):
+        stillrun.check(lambda x: masked(x + 0.1), masked, torch.randn(4, 4))

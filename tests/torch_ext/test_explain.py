@@ -106,3 +106,23 @@ def test_steps_show_in_the_profiler_of_pytorch():
         fast(torch.ones(3, 8))
     names = [event.name for event in profiler.events() if event.name.startswith("stillrun::")]
     assert names == ["stillrun::packed_gemm(linear, relu)", "stillrun::packed_gemm(linear)"]
+
+
+def test_profile_takes_a_model_whose_state_runs_out():
+    class Cache(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("slots", torch.zeros(2, 3))
+            self.used = 0
+
+        def forward(self, x):
+            self.slots[self.used] = x
+            self.used += 1
+            return self.slots.sum(0)
+
+    assert stillrun.compile(Cache()).profile(torch.ones(3)).steps[-1].microseconds > 0
+
+
+def test_a_compiled_child_shows_as_a_fallback():
+    parent = stillrun.compile(nn.Sequential(stillrun.compile(mlp(8, 4))))
+    assert kernels(parent.explain(torch.ones(8))) == ["fallback"]

@@ -146,6 +146,22 @@ def test_a_parent_is_exported_after_the_child_has_packed_its_weights():
     assert_agree(parent, model, CALLS)
 
 
+def test_torch_jit_save_writes_the_model(tmp_path):
+    model = mlp(4, 3)
+    torch.jit.save(stillrun.compile(model), tmp_path / "model.pt")
+    assert_agree(stillrun.load(tmp_path / "model.pt"), model, CALLS)
+
+
+def test_a_method_whose_name_is_taken_is_pointed_out():
+    class Model(nn.ReLU):
+        @torch.jit.export
+        def stats(self):
+            return 7
+
+    with pytest.warns(UserWarning, match="handle.call"):
+        assert stillrun.compile(Model()).handle.call("stats", ()) == 7
+
+
 def test_hooks_run_and_can_be_removed():
     model = mlp(4, 3)
     fast = stillrun.compile(torch.jit.script(model))

@@ -1,5 +1,7 @@
 """A static runtime for PyTorch inference on the CPU."""
 
+from importlib.metadata import version as _version
+
 from stillrun import _version_check  # noqa: F401  It must run before the extension loads.
 from stillrun._bench.harness import Measurement, bench
 from stillrun._C import Block, Report, Step
@@ -8,6 +10,7 @@ from stillrun._compare import Difference
 from stillrun._compile import compile, load
 from stillrun._model import Model, Stats
 
+__version__ = _version("stillrun")
 __all__ = [
     "Block",
     "Difference",

@@ -12,7 +12,8 @@ from torch._dynamo.source import is_from_unspecialized_param_buffer_source
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
-from stillrun._export.graph import translate
+from stillrun._compile import settings_of
+from stillrun._export.graph import named_arguments, translate
 from stillrun._export.source import Source, UnsupportedError, tuple_of, type_of
 from stillrun._model import Method, StandIn
 
@@ -24,12 +25,12 @@ def backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Graph:
     """The options are those of `stillrun.compile`, and `freeze`. Every `mode` is the same to it."""
-    settings = {name: str(value) for name, value in (options or {}).items() if name != "freeze"}
+    settings = settings_of({name: value for name, value in (options or {}).items() if name != "freeze"})
     try:
         check_is_inference(module)
         program = Program(module, settings)
         unfrozen = program.compile({})
-    except RuntimeError as error:  # A bad option is none.
+    except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0].removeprefix("stillrun: ")
         if cause not in warned:
             warned.add(cause)
@@ -94,6 +95,11 @@ class Program:
         except Exception as error:
             raise UnsupportedError(f"stillrun: a graph does not trace to ATen's operators: {error}") from error
         self.written = {i for i, example in enumerate(examples) if version_of(example) != versions[i]}
+        self.statistics: set[int] = set()  # A norm in training writes to these, and leaves their version as it is.
+        for i, placeholder in enumerate(self.module.graph.find_nodes(op="placeholder")):
+            for call in map(named_arguments, placeholder.users):
+                if placeholder in (call.get("running_mean"), call.get("running_var")):
+                    (self.written if call.get("training") or call.get("use_input_stats") else self.statistics).add(i)
 
     def compile(self, constants: Mapping[int, Tensor]) -> Graph:
         """It takes all the graph's arguments, and ignores those that are constants."""
@@ -118,10 +124,13 @@ class Snapshot:
     model: Graph
     buffers: dict[int, Tensor]
     versions: dict[int, int]
+    statistics: dict[int, Tensor]  # copies
 
-    def is_current(self, args: Sequence[Any]) -> bool:
-        return all(args[i] is buffer for i, buffer in self.buffers.items()) and all(
-            args[i]._version == version for i, version in self.versions.items()
+    def changed(self, args: Sequence[Any]) -> list[int]:
+        return (
+            [i for i, buffer in self.buffers.items() if args[i] is not buffer]
+            + [i for i, version in self.versions.items() if args[i]._version != version]
+            + [i for i, values in self.statistics.items() if not torch.equal(args[i], values)]
         )
 
 
@@ -150,17 +159,23 @@ class Frozen:
         snapshot = self.snapshots.get(key)
         if snapshot is None:
             for i in self.parameters:
-                weakref.finalize(args[i], self.snapshots.pop, key, None)  # Another tensor may get its id.
-        if snapshot is None or not snapshot.is_current(args):
+                weakref.finalize(args[i], forget, weakref.ref(self), key)  # Another tensor may get its id.
+        if snapshot is None or snapshot.changed(args):
             snapshot = self.snapshots[key] = self.freeze(args, snapshot)
         return snapshot.model(*args)
 
     def freeze(self, args: Sequence[Any], old: Snapshot | None) -> Snapshot:
-        if old:
-            self.buffers = [
-                i for i in self.buffers if args[i] is old.buffers[i] and args[i]._version == old.versions[i]
-            ]
-        self.buffers = [i for i in self.buffers if version_of(args[i]) is not None]
+        changed = old.changed(args) if old else []
+        self.buffers = [i for i in self.buffers if i not in changed and version_of(args[i]) is not None]
         constants = {i: args[i] for i in self.parameters + self.buffers}
-        versions = {i: weight._version for i, weight in constants.items() if version_of(weight) is not None}
-        return Snapshot(self.program.compile(constants), {i: args[i] for i in self.buffers}, versions)
+        return Snapshot(
+            self.program.compile(constants),
+            {i: args[i] for i in self.buffers},
+            {i: weight._version for i, weight in constants.items() if version_of(weight) is not None},
+            {i: args[i].clone() for i in self.buffers if i in self.program.statistics},
+        )
+
+
+def forget(owner: "weakref.ref[Frozen]", key: tuple[int, ...]) -> None:
+    if frozen := owner():
+        frozen.snapshots.pop(key, None)

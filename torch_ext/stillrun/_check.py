@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from stillrun._compare import Call, Difference, compare, outcome, worst
-from stillrun._originals import callable_copy, cause_of, unoptimised
+from stillrun._call import Call, outcome
+from stillrun._compare import Difference, compare, worst
+from stillrun._messages import cause_of
+from stillrun._originals import callable_copy, unoptimised
 
 
 def check(fast: Callable[..., Any], original: Any, inputs: Any) -> Difference:

@@ -1,34 +1,16 @@
 """How far a compiled model's answers lie from those of its original."""
 
-import copy
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 # Relative, by the bytes of a real number. The absolute tolerance is a tenth of that, times the largest expected value.
 TOLERANCES = {1: 0.25, 2: 4e-2, 4: 1e-3, 8: 1e-8}
-
-
-class Call(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    @staticmethod
-    def of(inputs: Any) -> "Call":
-        """A tuple or a list has the arguments by position, a mapping by keyword, and anything else is the only one."""
-        if isinstance(inputs, Call):
-            return inputs
-        if isinstance(inputs, Mapping):
-            return Call((), dict(inputs))
-        return Call(tuple(inputs) if type(inputs) in (tuple, list) else (inputs,), {})
-
-    def tensors(self) -> list[Tensor]:
-        return [leaf for leaf in pytree.tree_leaves(tuple(self)) if isinstance(leaf, Tensor)]
 
 
 @dataclass(frozen=True)
@@ -59,27 +41,6 @@ def worst(differences: Iterable[Difference]) -> Difference:
     return max(differences, key=severity, default=Difference())
 
 
-def copy_module(module: nn.Module) -> nn.Module:
-    """`deepcopy` alone refuses a tensor computed from parameters, which `weight_norm` leaves in a module."""
-    values = [value for part in module.modules() for value in vars(part).values()]
-    return copy.deepcopy(module, {id(x): x.detach().clone() for x in values if isinstance(x, Tensor) and not x.is_leaf})
-
-
-def outcome(model: Callable[..., Any], call: Call) -> dict[str, Any]:
-    """The result, and what is left in the arguments. The model gets copies of those, and the seed is put back."""
-    args, kwargs = copy.deepcopy(pytree.tree_map_only(Tensor, Tensor.detach, tuple(call)))
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        return {"result": model(*args, **kwargs), "arguments": args, "keywords": kwargs}
-
-
-def compare_calls(fast: Callable[..., Any], original: Callable[..., Any], calls: Iterable[Call]) -> Difference:
-    differences = []
-    for number, call in enumerate(calls):
-        expected, got = outcome(original, call), outcome(fast, call)
-        differences += [compare(got[part], expected[part], f"call {number}, {part}") for part in expected]
-    return worst(differences)
-
-
 def compare(got: Any, expected: Any, place: str) -> Difference:
     ours, theirs = ({pytree.keystr(path): x for path, x in pytree.tree_leaves_with_path(y)} for y in (got, expected))
     if ours.keys() != theirs.keys():
@@ -103,11 +64,19 @@ def compare_leaves(got: Any, expected: Any, place: str) -> Difference:
     same = (ours == theirs) | (ours.isnan() & theirs.isnan()) if rounds else got == expected
     errors = (ours - theirs).abs().nan_to_num(math.inf, math.inf).clamp_min(0 if rounds else 1).masked_fill(same, 0)
     sizes = theirs.abs().nan_to_num(0, 0)
-    tolerances = relative * (sizes + sizes.max() / 10)
+    tolerances = relative * (sizes + scale_of(sizes) / 10)
     shares = (errors / tolerances.clamp_min(1e-30)).flatten()
     index = tuple(int(i) for i in torch.unravel_index(shares.argmax(), errors.shape)) if errors.dim() else ()
     given, wanted = (f"{x[index].item():.7g}" if rounds else str(x[index].item()) for x in (got, expected))
     return Difference(place + str(list(index) or ""), given, wanted, float(errors[index]), float(tolerances[index]))
+
+
+def scale_of(sizes: Tensor) -> Tensor:
+    """The largest, unless it stands so far above all the rest that it is a mask's value, such as -1e9."""
+    largest = sizes.max()
+    second = sizes.masked_fill(sizes > largest / 1000, 0).max()
+    is_mask = largest >= 1e4 and second > 0 and sizes[sizes > second].min() >= 0.9 * largest
+    return second if is_mask else largest
 
 
 def describe(leaf: Any) -> str:

@@ -7,10 +7,11 @@ from typing import Any, Literal, TypedDict, Unpack
 import torch
 
 from stillrun import _C
-from stillrun._compare import Call
+from stillrun._call import Call
 from stillrun._files import is_export, read_export
+from stillrun._messages import quiet_torchscript
 from stillrun._model import Model
-from stillrun._originals import quiet_torchscript
+from stillrun._originals import is_plain_module
 
 
 class Options(TypedDict, total=False):
@@ -21,12 +22,15 @@ class Options(TypedDict, total=False):
     max_idle_arena_bytes: int
 
 
-def settings_of(options: Options) -> dict[str, str]:
-    return {name: str(value) for name, value in options.items()}
+def settings_of(options: Mapping[str, object]) -> dict[str, str]:
+    settings = {name: str(value) for name, value in options.items()}
+    _C.check_settings(settings)  # before any slow work
+    return settings
 
 
 def compile(
     model: Any,
+    /,
     example_inputs: Any = None,
     example_kwargs: Mapping[str, Any] | None = None,
     *,
@@ -48,9 +52,8 @@ def compile(
     settings = settings_of(options)
     if isinstance(model, Model):
         raise TypeError("stillrun: the model is compiled already. For another copy of it, use copy.deepcopy")
-    is_plain = isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule)
     if example_inputs is not None or example_kwargs is not None:
-        if not is_plain:
+        if not is_plain_module(model):
             raise TypeError(f"stillrun: examples are for a plain nn.Module, but the model is a {type(model).__name__}")
         from stillrun._export.capture import compile_module  # here, since it takes seconds to import
 
@@ -59,7 +62,7 @@ def compile(
     if dynamic_shapes is not None:
         raise TypeError("stillrun: dynamic_shapes needs example inputs")
 
-    if is_plain:
+    if is_plain_module(model):
         model = script(model)
     if isinstance(model, torch.jit.ScriptModule):
         return Model(_C.Engine.from_module(model._c, settings))

@@ -5,13 +5,16 @@ import pickletools
 import re
 import zipfile
 from contextlib import suppress
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import IO
 
 import torch
 
-from stillrun._originals import cause_of, load_script
+from stillrun._layout import register_hugging_face_cache
+from stillrun._messages import cause_of
+from stillrun._originals import load_script
 
 SAVE_IT = "save it with torch.export.save or torch.jit.save"
 BUILD_IT = f"Build the model, give it these weights with load_state_dict, and {SAVE_IT}"
@@ -54,13 +57,23 @@ def is_export(path: str | os.PathLike[str]) -> bool:
 
 def read_export(path: str | os.PathLike[str]) -> torch.export.ExportedProgram:
     try:
+        register_classes(path)
         with Path(path).open("rb") as file:  # Given a path, torch insists on the suffix.
             return torch.export.load(file)
     except Exception as error:
         raise RuntimeError(
-            f"stillrun: '{path}' is an exported program that torch {torch.__version__} cannot read, so export it "
-            f"again: {cause_of(error)}"
+            f"stillrun: '{path}' is an exported program that torch {torch.__version__} cannot read, so import any "
+            f"class or operator that it uses, or export it again: {cause_of(error.__cause__ or error)}"
         ) from error
+
+
+def register_classes(path: str | os.PathLike[str]) -> None:
+    """An export names the classes that it takes and returns. Hugging Face's register when they are imported."""
+    with zipfile.ZipFile(path) as archive:
+        text = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("models/model.json"))
+    for module in set(re.findall(r'\\"type\\": \\"(transformers\.[\w.]+)\.\w+', text.decode())):
+        import_module(module)
+        register_hugging_face_cache()
 
 
 def read_script(path: str | os.PathLike[str]) -> torch.jit.ScriptModule:

@@ -1,6 +1,7 @@
 """A compiled model, as a module of PyTorch."""
 
 import os
+import warnings
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -72,6 +73,9 @@ class Model(_C.Caller, torch.jit.ScriptModule):
         for name in engine.methods():
             if name not in dir(self):
                 setattr(self, name, Method(self._stand_in, name))
+            elif name != "forward":
+                message = f"stillrun: '{name}' is taken, so call that method as model.handle.call('{name}', arguments)"
+                warnings.warn(message, stacklevel=3)
 
     @property
     def handle(self) -> torch.ScriptObject:
@@ -86,11 +90,13 @@ class Model(_C.Caller, torch.jit.ScriptModule):
         """Like `explain`, with the time and the share of each step, from a quarter of a second of calls."""
         return self._engine.rehearse(*self._arguments(args, kwargs), True)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, _extra_files: object = None) -> None:
         """Write the model, its current state and its options, for `stillrun.load` and for C++ on any CPU.
 
         `path` has the old contents or the new, never a part.
         """
+        if _extra_files:  # torch.jit.save passes them
+            raise TypeError("stillrun: a saved model holds no extra files")
         self._engine.save(os.fspath(path))
 
     def stats(self) -> Stats:

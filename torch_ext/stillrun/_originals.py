@@ -1,30 +1,25 @@
 """Runs the model that a compiled one is measured against, on a copy and with no optimisation."""
 
+import copy
 import io
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any, TypeGuard
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from stillrun._compare import copy_module
 from stillrun._layout import ATTRIBUTE, Layout
+from stillrun._messages import quiet_torchscript
 from stillrun._model import Model
-
-
-@contextmanager
-def quiet_torchscript() -> Iterator[None]:
-    """The user did not ask for TorchScript, and can do nothing about its warnings."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r".*(torch\.jit|TorchScript).* (deprecated|not supported)")
-        warnings.simplefilter("ignore", torch.jit._trace.TracerWarning)
-        yield
 
 
 def is_script(model: Any) -> TypeGuard[torch.jit.ScriptModule]:
     return isinstance(model, torch.jit.ScriptModule) and not isinstance(model, Model)
+
+
+def is_plain_module(model: Any) -> bool:
+    return isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule)
 
 
 def load_script(file: IO[bytes]) -> torch.jit.ScriptModule:
@@ -36,6 +31,12 @@ def load_script(file: IO[bytes]) -> torch.jit.ScriptModule:
 def layout_of(model: Any) -> Layout | None:
     """A script that `Model.save` wrote may take and give flat tuples in place of the model's own containers."""
     return Layout.parse(getattr(model, ATTRIBUTE)) if is_script(model) and hasattr(model, ATTRIBUTE) else None
+
+
+def copy_module(module: nn.Module) -> nn.Module:
+    """`deepcopy` alone refuses a tensor computed from parameters, which `weight_norm` leaves in a module."""
+    values = [value for part in module.modules() for value in vars(part).values()]
+    return copy.deepcopy(module, {id(x): x.detach().clone() for x in values if isinstance(x, Tensor) and not x.is_leaf})
 
 
 def copy_of(model: Any) -> Any:
@@ -63,11 +64,3 @@ def unoptimised(model: Any) -> Iterator[None]:
             # The profiling executor ignores that switch.
             stack.callback(torch._C._jit_set_profiling_mode, torch._C._jit_set_profiling_mode(False))
         yield
-
-
-def cause_of(error: BaseException) -> str:
-    """In one line. TorchScript puts a traceback before the cause."""
-    text = str(error).strip()
-    if "Traceback of TorchScript" in text:
-        return text.rpartition("\n")[2]
-    return f"{type(error).__name__}: {' '.join(text.removeprefix('stillrun: ').split())[:400]}"

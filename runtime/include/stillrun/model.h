@@ -34,7 +34,7 @@ class Model {
   explicit Model(const torch::jit::Module& module, const Options& options = {});
 
   /// Opens a file that `save` or `torch.jit.save` wrote. Such a file is code: load only what you trust.
-  /// Any `options` replace those in the file.
+  /// `options` replace all those in the file.
   static Model load(const std::filesystem::path& path);
   static Model load(const std::filesystem::path& path, const Options& options);
 

@@ -8,8 +8,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from stillrun._bench.timing import Job
-from stillrun._compare import Call, compare, outcome
-from stillrun._originals import cause_of
+from stillrun._call import Call, outcome
+from stillrun._compare import compare
+from stillrun._messages import cause_of
 
 # A runner's first calls differ from its steady ones: TorchScript profiles and then optimises, others plan memory.
 CHECKED_CALLS = 4

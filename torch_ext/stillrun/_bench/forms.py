@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from stillrun._bench import peers
 from stillrun._bench.timing import Job
-from stillrun._compare import Call
+from stillrun._call import Call
 from stillrun._originals import copy_of, is_script, layout_of
 
 

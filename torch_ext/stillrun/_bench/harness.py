@@ -13,9 +13,11 @@ from torch.utils import _pytree as pytree
 from stillrun._bench.answers import CHECKED_CALLS, Answer, Failure, answers, require_answers, tensors_in
 from stillrun._bench.forms import PEERS, QUICK_PEERS
 from stillrun._bench.timing import Job, shuffled_rounds, time_each_call
-from stillrun._compare import Call, compare
+from stillrun._call import Call
+from stillrun._compare import compare
 from stillrun._compile import compile
-from stillrun._originals import callable_copy, cause_of, quiet_torchscript, unoptimised
+from stillrun._messages import cause_of, quiet_torchscript
+from stillrun._originals import callable_copy, is_plain_module, unoptimised
 
 ROUNDS = 20
 
@@ -86,8 +88,7 @@ def bench(
 
 
 def compiled(original: Any, call: Call) -> Callable[..., Any]:
-    is_plain = isinstance(original, torch.nn.Module) and not isinstance(original, torch.jit.ScriptModule)
-    return compile(original, *call) if is_plain else compile(original)
+    return compile(original, *call) if is_plain_module(original) else compile(original)
 
 
 def first_answers(job: Job) -> list[Answer]:

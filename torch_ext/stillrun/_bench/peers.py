@@ -7,7 +7,7 @@ import torch
 from torch.export import ExportedProgram
 
 from stillrun._bench.timing import Job
-from stillrun._compare import Call
+from stillrun._call import Call
 
 
 def frozen(script: Any, call: Call) -> Job:

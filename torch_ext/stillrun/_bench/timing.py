@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from stillrun._compare import Call
+from stillrun._call import Call
 
 
 class Job(NamedTuple):

@@ -9,9 +9,9 @@ import torch
 
 import stillrun
 from stillrun._bench.forms import PEERS
+from stillrun._call import Call
 from stillrun._cli.inputs import parse_inputs
 from stillrun._cli.streams import progress_bar
-from stillrun._compare import Call
 from stillrun._files import is_export, read_export, read_script
 
 Document = dict[str, Any]

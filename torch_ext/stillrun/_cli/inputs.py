@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from stillrun._compare import Call
+from stillrun._call import Call
 
 # A call keeps several copies of each input, and each copy is compared in double precision.
 MOST_ELEMENTS = 2**28

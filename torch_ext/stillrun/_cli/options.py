@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
+from stillrun import __version__
 from stillrun._bench.forms import PEERS, QUICK_PEERS
 
 INPUTS = """\
@@ -35,6 +36,7 @@ def make_parser() -> argparse.ArgumentParser:
         description="Tells whether stillrun runs a model right, how fast, and where the time goes.",
         epilog="example: stillrun bench model.pt --input float32:1x64",
     )
+    parser.add_argument("--version", action="version", version=f"stillrun {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, purpose: str, example: str) -> Callable[..., object]:

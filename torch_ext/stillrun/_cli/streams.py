@@ -1,14 +1,15 @@
 """Keeps stdout for the result, and puts all else on stderr."""
 
 import ctypes
-import logging
 import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from importlib.util import find_spec
+
+from stillrun._messages import quietly
 
 STDOUT, STDERR = 1, 2
 
@@ -30,13 +31,10 @@ def stdout_to_stderr() -> Iterator[None]:
 
 @contextmanager
 def no_advice() -> Iterator[None]:
-    """PyTorch's notices are for the author of a model, and some of its logs hold tracebacks. Ours show as a line."""
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
+    """Only our own warnings show, each as a line."""
+    with quietly():
         warnings.filterwarnings("default", "stillrun: ")
         warnings.showwarning = lambda message, *_: print(str(message).partition(" (Triggered")[0], file=sys.stderr)
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.ERROR)
         yield
 
 

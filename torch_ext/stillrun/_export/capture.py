@@ -2,10 +2,8 @@
 
 import copy
 import inspect
-import logging
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +15,14 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from stillrun._compare import Call, compare_calls, copy_module, outcome
+from stillrun._call import Call, outcome
+from stillrun._check import check
 from stillrun._export.program import Export, compile_exports
 from stillrun._export.source import UnsupportedError
 from stillrun._layout import register_hugging_face_cache
+from stillrun._messages import quietly
 from stillrun._model import Model
+from stillrun._originals import copy_module
 
 ADVICE = (
     'Try the result of torch.jit.script, or torch.compile(model, backend="stillrun"), which runs in Python what it '
@@ -93,33 +94,25 @@ class Capture:
         model = compile_exports([export for export, _ in exports], self.settings)
 
         # The second call shows state that the export did not see.
-        difference = compare_calls(copy.deepcopy(model), copy_module(self.module), [example, example])
-        if not difference.is_tolerable:
+        try:
+            check(model, self.module, [example, example])
+        except AssertionError as difference:
             raise ValueError(
                 f"called twice on the examples, the export differs from the module. {difference} "
                 "An export keeps state only in buffers, and changes no Python object among its arguments."
-            )
+            ) from None
         self.exports = exports
         return model
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """An attempt that fails is no news to the user, and neither are the warnings of export's own code."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(disabled)
 
 
 class KeepContiguous(TorchFunctionMode):
     """Export leaves out a `contiguous()` that does nothing to the example, though other strides need it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (torch.ops.aten.contiguous.default if func is Tensor.contiguous else func)(*args, **(kwargs or {}))
+        if func is Tensor.contiguous:
+            # Of an alias, or the graph would take the result for the tensor itself from here on.
+            return torch.ops.aten.contiguous.default(torch.ops.aten.alias.default(*args), **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
 
 
 def in_order(module: nn.Module, example: Call, keep_order: bool) -> Call:

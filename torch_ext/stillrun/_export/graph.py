@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from stillrun._export.operators import FIRST_RESULT, IGNORED, SQUEEZES, arithmetic, aten
 from stillrun._export.source import Source, UnsupportedError, type_of
 
+WITH_EFFECTS = torch.ops.higher_order.with_effects
 CASTS = {"int": "_aten.Int", "float": "_aten.Float", "bool": "_aten.Bool"}
 
 
@@ -23,6 +24,13 @@ def translate(source: Source, module: fx.GraphModule, inputs: Sequence[str], che
 
 def example_of(value: Any) -> Any:
     return value.meta.get("val") if isinstance(value, fx.Node) else value
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """Those that the call of an operator gives, by their names in its schema."""
+    op, args = (node.args[1], node.args[2:]) if node.target is WITH_EFFECTS else (node.target, node.args)
+    names = [argument.name for argument in op._schema.arguments] if isinstance(op, OpOverload) else []
+    return dict(zip(names, args, strict=False)) | dict(node.kwargs)
 
 
 def results_of(module: fx.GraphModule) -> list[Any]:
@@ -84,9 +92,9 @@ class Translator:
             self.source.raise_if(f"not {self.expression(args[0])}", self.source.literal(args[1]), RuntimeError)
             return "None"
         if isinstance(target, OpOverload):
-            return self.call_operator(node, target, args)
-        if target is torch.ops.higher_order.with_effects:  # Statements keep their order, so its token is needless.
-            results = self.call_operator(node, args[1], args[2:])
+            return self.call_operator(node, target)
+        if target is WITH_EFFECTS:  # Statements keep their order, so its token is needless.
+            results = self.call_operator(node, args[1])
             return ["None", *(results if isinstance(results, list) else [results])]
         if isinstance(target, HigherOrderOperator):
             return self.call_with_subgraphs(target.name(), args)
@@ -99,9 +107,9 @@ class Translator:
     def typed(number: str, node: fx.Node) -> str:
         return f"{CASTS[type_of(example_of(node))]}({number})"
 
-    def call_operator(self, node: fx.Node, op: OpOverload, args: Sequence[Any]) -> Any:
+    def call_operator(self, node: fx.Node, op: OpOverload) -> Any:
         schema = op._schema
-        given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | node.kwargs
+        given = named_arguments(node)
         arguments = {
             argument.name: self.argument(given.get(argument.name, argument.default_value), argument.type)
             for argument in schema.arguments
@@ -112,8 +120,12 @@ class Translator:
         ]:
             if is_number(example_of(given.get(name))):
                 arguments[name] = f"_aten.scalar_tensor({arguments[name]}, dtype={self.dtype_of(node)})"
-        if op is aten.view.default and self.only_reads:
-            # The graph has `view` wherever the example's strides allowed one.
+        if (
+            op is aten.view.default
+            and self.only_reads
+            and not re.search(r"\bview", node.meta.get("torch_fn", ["view"])[-1])
+        ):
+            # Decomposing turns the model's `reshape` into this wherever the example's strides allow.
             return self.source.let("_aten.reshape({self}, {size})".format_map(arguments))
 
         several = len(schema.returns) > 1

@@ -1,0 +1,33 @@
+"""The arguments of one call of a model."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @staticmethod
+    def of(inputs: Any) -> "Call":
+        """A tuple or a list has the arguments by position, a mapping by keyword, and anything else is the only one."""
+        if isinstance(inputs, Call):
+            return inputs
+        if isinstance(inputs, Mapping):
+            return Call((), dict(inputs))
+        return Call(tuple(inputs) if type(inputs) in (tuple, list) else (inputs,), {})
+
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in pytree.tree_leaves(tuple(self)) if isinstance(leaf, Tensor)]
+
+
+def outcome(model: Callable[..., Any], call: Call) -> dict[str, Any]:
+    """The result, and what is left in the arguments. The model gets copies of those, and the seed is put back."""
+    args, kwargs = copy.deepcopy(pytree.tree_map_only(Tensor, Tensor.detach, tuple(call)))
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        return {"result": model(*args, **kwargs), "arguments": args, "keywords": kwargs}
