@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <filesystem>
 #include <iomanip>
+#include <span>
+#include <sstream>
 
 namespace stillrun {
 namespace {
@@ -14,7 +16,7 @@ using Row = std::vector<std::string>;
 /// Leaves out the columns that only have a heading.
 void print_table(std::ostream& out, const std::vector<Row>& rows) {
   std::vector<size_t> widths(rows[0].size());
-  for (const Row& row : c10::ArrayRef(rows).slice(1)) {
+  for (const Row& row : std::span(rows).subspan(1)) {
     for (size_t i = 0; i < row.size(); ++i) {
       widths[i] = row[i].empty() ? widths[i] : std::max({widths[i], row[i].size(), rows[0][i].size()});
     }
