@@ -1,0 +1,64 @@
+"""One graph of Dynamo's, ready to compile."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from stillrun._export.graph import named_arguments, translate
+from stillrun._export.source import Source, UnsupportedError, tuple_of, type_of
+from stillrun._model import Method, StandIn
+
+Graph = Callable[..., Any]
+
+
+def unboxed(placeholder: fx.Node) -> Any:
+    """Its example. Dynamo passes a float that varies as a tensor, and then this is the float."""
+    items = [user.meta.get("example_value") if user.target == "item" else None for user in placeholder.users]
+    is_float = items and all(isinstance(item, torch.SymFloat) and item.node.has_hint() for item in items)
+    return items[0] if is_float else placeholder.meta["example_value"]
+
+
+class Unboxed(fx.Interpreter):
+    def call_method(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_float = target == "item" and not isinstance(args[0], Tensor)
+        return args[0] if is_float else super().call_method(target, args, kwargs)
+
+
+class Program:
+    """Dynamo's graph of Python calls, traced again to ATen's operators."""
+
+    def __init__(self, module: fx.GraphModule, settings: dict[str, str]) -> None:
+        self.settings = settings
+        self.inputs = module.graph.find_nodes(op="placeholder")
+        self.examples = [node.meta["example_value"] for node in self.inputs]
+        examples = [unboxed(node) for node in self.inputs]
+        versions = [version_of(example) for example in examples]
+        try:
+            with torch.set_grad_enabled(torch.is_grad_enabled()):
+                self.module = make_fx(Unboxed(module).run, tracing_mode="symbolic", pre_dispatch=True)(*examples)
+        except Exception as error:
+            raise UnsupportedError(f"stillrun: a graph does not trace to ATen's operators: {error}") from error
+        self.written = {i for i, example in enumerate(examples) if version_of(example) != versions[i]}
+        self.statistics: set[int] = set()  # A norm in training writes to these, and leaves their version as it is.
+        for i, placeholder in enumerate(self.module.graph.find_nodes(op="placeholder")):
+            for call in map(named_arguments, placeholder.users):
+                if placeholder in (call.get("running_mean"), call.get("running_var")):
+                    (self.written if call.get("training") or call.get("use_input_stats") else self.statistics).add(i)
+
+    def compile(self, constants: Mapping[int, Tensor]) -> Graph:
+        """It takes all the graph's arguments, and ignores those that are constants."""
+        source = Source()
+        parameters = {source.new_name(): type_of(example) for example in self.examples}
+        inputs = [source.attribute(constants[i]) if i in constants else name for i, name in enumerate(parameters)]
+        for i, node in enumerate(self.inputs):
+            if unboxed(node) is not self.examples[i]:
+                inputs[i] = source.let(f"_aten.Float({inputs[i]})")
+        results = translate(source, self.module, inputs)
+        return Method(StandIn(source.compile(parameters, tuple_of(results), self.settings)), "forward")
+
+
+def version_of(value: Any) -> int | None:
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else None
