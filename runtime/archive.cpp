@@ -23,6 +23,14 @@ std::string extra_file(std::string_view setting) {
   return c10::str("stillrun.", setting);
 }
 
+ExtraFiles extra_files(const Options& options) {
+  ExtraFiles files{{extra_file("version"), std::string(kVersion)}};
+  for (const auto& [setting, text] : settings_of(options)) {
+    files[extra_file(setting)] = text;
+  }
+  return files;
+}
+
 bool flush_to_disk(const fs::path& path) {
   const int file = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
   const auto close = c10::make_scope_exit([&] { ::close(file); });
@@ -32,12 +40,14 @@ bool flush_to_disk(const fs::path& path) {
 }  // namespace
 
 Archive read_archive(std::istream& in, const std::string& name) {
-  const std::string version = read_extra_file(in, name, extra_file("version")).value_or(std::string(kVersion));
+  ExtraFiles files = extra_files({});
+  read_extra_files(in, name, files);
+  const std::string& version = files.at(extra_file("version"));
   TORCH_CHECK(version == kVersion, "stillrun: cannot load ", name, ": it has format version ", version,
               ", and this release reads version ", kVersion, ". Upgrade stillrun");
   Settings settings = settings_of({});
   for (auto& [setting, text] : settings) {
-    text = read_extra_file(in, name, extra_file(setting)).value_or(text);
+    text = files.at(extra_file(setting));
   }
   return {load_module(in, name), with_settings({}, settings)};
 }
@@ -51,10 +61,7 @@ Archive read_archive(const fs::path& path) {
 }
 
 void write_archive(const Engine& engine, std::ostream& out) {
-  ExtraFiles files{{extra_file("version"), std::string(kVersion)}};
-  for (const auto& [setting, text] : settings_of(engine.options())) {
-    files[extra_file(setting)] = text;
-  }
+  const ExtraFiles files = extra_files(engine.options());
   engine.with_module([&](const ObjectPtr& module) { save_module(module, out, files); });
 }
 

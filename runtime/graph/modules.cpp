@@ -66,14 +66,15 @@ ObjectPtr copy_module(const jit::Module& module) {
   return DeepCopy()(module._ivalue()).toObject();
 }
 
-std::optional<std::string> read_extra_file(std::istream& archive, const std::string& name, const std::string& file) {
-  return reading(name, [&]() -> std::optional<std::string> {
+void read_extra_files(std::istream& archive, const std::string& name, ExtraFiles& files) {
+  reading(name, [&] {
     caffe2::serialize::PyTorchStreamReader reader(&archive);
-    if (!reader.hasRecord("extra/" + file)) {
-      return std::nullopt;
+    for (auto& [file, text] : files) {
+      if (reader.hasRecord("extra/" + file)) {
+        const auto [data, size] = reader.getRecord("extra/" + file);
+        text.assign(static_cast<const char*>(data.get()), size);
+      }
     }
-    const auto [data, size] = reader.getRecord("extra/" + file);
-    return std::string(static_cast<const char*>(data.get()), size);
   });
 }
 

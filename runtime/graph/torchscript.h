@@ -27,7 +27,8 @@ ObjectPtr define_module(const std::string& source, const std::map<std::string, c
 /// The files that an archive holds beside its module, by name.
 using ExtraFiles = std::unordered_map<std::string, std::string>;
 
-std::optional<std::string> read_extra_file(std::istream& archive, const std::string& name, const std::string& file);
+/// Replaces the text of each of `files` that the archive holds.
+void read_extra_files(std::istream& archive, const std::string& name, ExtraFiles& files);
 
 /// A failure to write shows in the state of the stream alone.
 void save_module(const ObjectPtr& module, std::ostream& archive, const ExtraFiles& files);
