@@ -57,15 +57,16 @@ void add_report(py::module_& module) {
       .def("__repr__", [](const Report& report) { return c10::str(report); });
 }
 
-void add_stats(py::module_& module) {
-  py::class_<Stats>(module, "Stats")
-      .def_readonly("calls", &Stats::calls)
-      .def_readonly("plan_hits", &Stats::plan_hits)
-      .def_readonly("plan_misses", &Stats::plan_misses)
-      .def_readonly("plans", &Stats::plans)
-      .def_readonly("plan_bytes", &Stats::plan_bytes)
-      .def_readonly("arena_bytes", &Stats::arena_bytes)
-      .def_readonly("weight_bytes", &Stats::weight_bytes);
+/// The fields of `stillrun.Stats`, by name.
+std::map<std::string, uint64_t> stats_of(const Engine& engine) {
+  const Stats stats = without_gil([&] { return engine.stats(); });
+  return {{"calls", stats.calls},
+          {"plan_hits", stats.plan_hits},
+          {"plan_misses", stats.plan_misses},
+          {"plans", stats.plans},
+          {"plan_bytes", stats.plan_bytes},
+          {"arena_bytes", stats.arena_bytes},
+          {"weight_bytes", stats.weight_bytes}};
 }
 
 using TypedValues = std::map<std::string, std::pair<py::object, c10::TypePtr>>;
@@ -117,7 +118,7 @@ void add_engine(py::module_& module) {
              without_gil([&] { write_archive(self, path); });
            }))
       .def("clone", translated([](const Engine& self) { return without_gil([&] { return self.clone(); }); }))
-      .def("stats", [](const Engine& self) { return without_gil([&] { return self.stats(); }); })
+      .def("stats", &stats_of)
       .def("trim", [](const Engine& self) { without_gil([&] { self.trim(); }); })
       .def("stand_in", translated([](const EnginePtr& self) { return stand_in(self); }))
       .def("schema", translated([](const Engine& self) { return self.method("forward").schema; }))
@@ -142,7 +143,6 @@ void add_engine(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   stillrun::add_caller_type(module);
   stillrun::add_report(module);
-  stillrun::add_stats(module);
   stillrun::add_engine(module);
   module.def("check_settings",
              stillrun::translated([](const stillrun::Settings& settings) { stillrun::with_settings({}, settings); }));

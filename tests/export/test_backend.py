@@ -27,7 +27,7 @@ def engines(monkeypatch):
 
 
 def calls_of(engines):
-    return sum(engine.stats().calls for engine in engines)
+    return sum(engine.stats()["calls"] for engine in engines)
 
 
 def compiled(model, freeze=False, **settings):
@@ -80,7 +80,7 @@ def test_frozen_weights_are_constants_of_each_instance(engines):
         for index in range(2):
             assert_agree(fast[index], originals[index], [randn((2, 4, 9))])
             models[index][0].weight.data += 1
-    assert [engine.stats().calls for engine in engines if engine.stats().weight_bytes] == [2, 2]
+    assert [engine.stats()["calls"] for engine in engines if engine.stats()["weight_bytes"]] == [2, 2]
     del models, fast
     gc.collect()
     assert all(not frozen.snapshots for frozen in gc.get_objects() if type(frozen) is _backend.Frozen)

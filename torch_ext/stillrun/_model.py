@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -101,8 +101,7 @@ class Model(_C.Caller, torch.jit.ScriptModule):
 
     def stats(self) -> Stats:
         """Count calls, plans and bytes."""
-        stats = self._engine.stats()
-        return Stats(*(getattr(stats, field.name) for field in fields(Stats)))
+        return Stats(**self._engine.stats())
 
     def trim(self) -> None:
         """Give the memory of plans and idle frames back to the system. Calls may be running."""
