@@ -31,8 +31,9 @@ constexpr const char* kNoRule = "stillrun has no rule for this operator";
 constexpr const char* kEditsContainer = "it edits a list or a dict from outside the plan";
 
 bool has_odd_tensor(const c10::IValue& value) {
-  bool found = value.isTensor() && (!is_plain(value.toTensor()) || value.toTensor().dim() > kMaxRank);
-  for_each_child(value, [&](const c10::IValue& child) { found = found || has_odd_tensor(child); });
+  bool found = false;
+  for_each_tensor(value,
+                  [&](const at::Tensor& tensor) { found = found || !is_plain(tensor) || tensor.dim() > kMaxRank; });
   return found;
 }
 
@@ -196,14 +197,14 @@ bool Tracer::apply(const Instruction& instruction, ops::Stack& stack) {
   if (folds && fold(op, stack)) {
     return true;
   }
+  if (!op.rule) {
+    return decline(kNoRule);
+  }
   c10::SmallVector<bool, 4> used;
   for (const ValueId id : instruction.outputs) {
     used.push_back(code_.registers[id].read);
   }
   ops::Call call{op, builder_, stack, used, blas_only_, threads_};
-  if (!op.rule) {
-    return decline(kNoRule);
-  }
   op.rule(call);
   stack = std::move(call.results);
   return true;

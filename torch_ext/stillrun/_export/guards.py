@@ -34,13 +34,9 @@ class Quantity:
     def of(leaf: Leaf, method: str = "", dimension: int | None = None) -> "Quantity":
         if not method:
             return Quantity(leaf.variable, leaf.name, f"input '{leaf.name}' is ")
-        if dimension is None:
-            return Quantity(
-                f"{leaf.variable}.{method}()", f"{leaf.name}.{method}()", f"input '{leaf.name}' has {method} "
-            )
-        call = f".{method}({dimension})"
-        opening = f"input '{leaf.name}' has {method} "
-        return Quantity(leaf.variable + call, leaf.name + call, opening, f" in dimension {dimension}")
+        index, closing = ("", "") if dimension is None else (str(dimension), f" in dimension {dimension}")
+        call = f".{method}({index})"
+        return Quantity(leaf.variable + call, leaf.name + call, f"input '{leaf.name}' has {method} ", closing)
 
 
 def refuse_if(source: Source, fault: str, quantities: Sequence[Quantity], allowed: str) -> None:
