@@ -27,8 +27,10 @@ if(STILLRUN_PYTHON OR NOT STILLRUN_TORCH_DIR)
   find_package(Python REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
 endif()
 if(NOT STILLRUN_TORCH_DIR)
+  # Without -P, Python would find the link below whenever Ninja configures again, from the build folder.
   execute_process(
-    COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+    COMMAND ${Python_EXECUTABLE} -P -c
+      "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
     OUTPUT_VARIABLE STILLRUN_TORCH_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 endif()
 
@@ -66,7 +68,7 @@ target_precompile_headers(stillrun PRIVATE
 # UBSan's check of virtual calls would need the type information of c10::DynamicType, which LibTorch does not export.
 if(STILLRUN_SANITIZE MATCHES "undefined")
   set_source_files_properties(runtime/graph/importer.cpp runtime/graph/modules.cpp runtime/graph/operators.cpp
-    PROPERTIES COMPILE_OPTIONS -fno-sanitize=vptr)
+    runtime/graph/serialization.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=vptr)
 endif()
 
 include(cmake/package.cmake)
@@ -94,5 +96,6 @@ if(STILLRUN_TESTS)
   # These programs build against the installed package. This target only gives clang-tidy their compile commands.
   file(GLOB_RECURSE consumers CONFIGURE_DEPENDS benchmarks/serving/*.cpp examples/server/*.cpp tests/embedding/*.cpp)
   add_library(consumers OBJECT EXCLUDE_FROM_ALL ${consumers})
+  target_compile_definitions(consumers PRIVATE STILLRUN_VERSION="${PROJECT_VERSION}")
   target_link_libraries(consumers PRIVATE libtorch)
 endif()

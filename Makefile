@@ -2,6 +2,7 @@
 #
 #   make demo       build, time a few models beside eager and Static Runtime, and print a plan
 #   make test       run the C++ and the Python tests
+#   make test-2.15  the same on torch 2.15, in a copy of the sources under build/
 #   make build      build the Python package and install it in .venv, editable
 #   make bench      time every workload beside every peer; ARGS="--help" lists the options
 #   make serving    time calls from C++, and the example server under wrk
@@ -30,7 +31,7 @@ CONFIGURE := $(CMAKE) -S . -G Ninja -C cmake/host.cmake -DPython_EXECUTABLE="$(B
 CTEST := "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: demo test build extension cxx-tests bench serving soak installs ray sanitize lint format
+.PHONY: demo test test-2.15 build extension cxx-tests bench serving soak installs ray sanitize lint format
 .NOTPARALLEL:
 
 demo: build .venv/.extra-bench
@@ -39,6 +40,13 @@ demo: build .venv/.extra-bench
 test: cxx-tests .venv/.extra-test
 	$(CTEST) build/cmake
 	$(RUN) pytest $(ARGS)
+
+# Each torch needs a build of its own, and the package is built in place. tar keeps the times, so little compiles twice.
+test-2.15:
+	mkdir -p build/torch-2.15
+	cd build/torch-2.15 && rm -rf $(shell git ls-files | cut -d/ -f1 | sort -u)
+	git ls-files -z --cached --others --exclude-standard | tar --null --ignore-failed-read -cT - | tar -xC build/torch-2.15
+	$(MAKE) -C build/torch-2.15 test TORCH=torch==2.15.0
 
 build: extension .venv/.editable
 

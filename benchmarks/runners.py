@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import stillrun
 from benchmarks import artifacts
 from benchmarks.pretrained import FirstOutput
+from stillrun import _torchscript as jit
 from stillrun._bench import peers
 from stillrun._bench.timing import Job
 from stillrun._call import Call
@@ -19,9 +20,7 @@ Runner = Callable[[nn.Module, tuple[Tensor, ...]], Job]
 
 def torchscript(model: nn.Module, args: tuple[Tensor, ...]) -> Any:
     """Hugging Face's models do not script."""
-    return (
-        torch.jit.trace(model, args, check_trace=False) if isinstance(model, FirstOutput) else torch.jit.script(model)
-    )
+    return jit.trace(model, args, check_trace=False) if isinstance(model, FirstOutput) else jit.script(model)
 
 
 def ours(model: nn.Module, args: tuple[Tensor, ...], linear: Literal["auto", "blas"]) -> Job:
@@ -57,7 +56,7 @@ def frozen(model: nn.Module, args: tuple[Tensor, ...]) -> Job:
 
 
 def optimized(model: nn.Module, args: tuple[Tensor, ...]) -> Job:
-    return Job(torch.jit.optimize_for_inference(torchscript(model, args)).forward, args)
+    return Job(jit.optimize_for_inference(torchscript(model, args)).forward, args)
 
 
 def static_runtime(model: nn.Module, args: tuple[Tensor, ...]) -> Job:

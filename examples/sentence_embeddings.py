@@ -1,6 +1,7 @@
 """Embeds each line of a text file with all-MiniLM-L6-v2, and saves a NumPy array with a row for each line."""
 
 import argparse
+import os
 from functools import partial
 from pathlib import Path
 
@@ -40,6 +41,8 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a UTF-8 file")
     parser.add_argument("output", type=Path, help="the .npy file to write")
     options = parser.parse_args()
+    if options.output.is_dir() or not os.access(options.output.parent, os.W_OK | os.X_OK):
+        parser.error(f"cannot write {options.output}: name a file in a folder that exists and can be written")
     try:
         with options.text.open(encoding="utf-8-sig") as file:
             lines = [line.rstrip("\n") for line in file]

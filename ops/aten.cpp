@@ -5,6 +5,8 @@
 
 #include <mutex>
 
+#include "ops/steps/aten_call.h"
+
 namespace stillrun::ops {
 namespace {
 
@@ -47,35 +49,6 @@ AtenOverloads search(const std::string& name, const c10::FunctionSchema& wanted)
   return result;
 }
 
-class AtenKernel final : public kernels::Kernel {
- public:
-  AtenKernel(const Step& step, size_t first_header)
-      : call_(*step.as<AtenCall>()), inputs_(step.inputs.size()), first_header_(first_header) {
-    specs_.assign(step.inputs.begin(), step.inputs.end());
-    specs_.insert(specs_.end(), step.outputs.begin(), step.outputs.end());
-  }
-
-  void run(const kernels::Operands& operands) const override {
-    Stack stack = call_.arguments;
-    for (size_t i = 0; i < specs_.size(); ++i) {
-      at::Tensor& header = operands.headers[first_header_ + i];
-      if (!header.defined()) {
-        header = make_header(hollow_storage(specs_[i].span_bytes()), specs_[i]);
-      }
-      point_at(header, i < inputs_ ? operands.inputs[i] : operands.outputs[i - inputs_]);
-      stack[call_.positions[i]] = header;
-    }
-    call_.op->callBoxed(stack);
-  }
-
-  std::string_view name() const override { return "aten"; }
-
- private:
-  AtenCall call_;
-  std::vector<TensorSpec> specs_;
-  size_t inputs_, first_header_;
-};
-
 bool is_runtime_number(const at::Tensor& tensor, Builder& builder) {
   return tensor.unsafeGetTensorImpl()->is_wrapped_number() && !builder.is_constant(tensor);
 }
@@ -117,27 +90,31 @@ c10::ScalarType probe_dtype(const AtenOverloads& overloads, Stack arguments, Bui
       argument = at::ones(Dims(tensor.dim(), 1), tensor.scalar_type());
     }
   }
-  overloads.functional->callBoxed(arguments);
-  return arguments[0].toTensor().scalar_type();
+  Stack result = arguments;
+  decline_if_refused([&] {
+    overloads.functional->callBoxed(result);
+    arguments.push_back(result[0]);
+    overloads.out->callBoxed(arguments);  // It may be the stricter of the two.
+  });
+  return result[0].toTensor().scalar_type();
 }
 
 TensorView emit_aten(Builder& builder, const AtenOverloads& overloads, Stack arguments, const TensorSpec& result) {
   require(result.numel() > 0, kEmpty);
-  Step step{AtenCall{overloads.out}, {}, {builder.trace.allocate(result)}};
-  AtenCall& call = *step.as<AtenCall>();
+  Step::Inputs inputs;
+  AtenCall::Positions positions;
   for (size_t i = 0; i < arguments.size(); ++i) {
     // A wrapped number stays as it is, since a header would lose what makes it promote weakly.
     if (arguments[i].isTensor() && !arguments[i].toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
-      step.inputs.push_back(builder.read(arguments[i].toTensor()));
-      call.positions.push_back(i);
+      inputs.push_back(builder.read(arguments[i].toTensor()));
+      positions.push_back(i);
       arguments[i] = c10::IValue();
     }
   }
-  call.positions.push_back(arguments.size());
+  positions.push_back(arguments.size());
   arguments.emplace_back();
-  call.arguments = std::move(arguments);
-  TensorView output = step.outputs[0];
-  builder.emit(std::move(step));
+  TensorView output = builder.trace.allocate(result);
+  builder.emit(AtenCall(overloads.out, std::move(arguments), std::move(positions)), std::move(inputs), output);
   return output;
 }
 
@@ -146,12 +123,8 @@ TensorView emit_cast(Builder& builder, const TensorView& source, const TensorSpe
       std::make_shared<const c10::OperatorHandle>(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", ""));
   require(result.numel() > 0, kEmpty);
   TensorView output = builder.trace.allocate(result);
-  builder.emit({AtenCall{copy, {c10::IValue(), c10::IValue(), false}, {1, 0}}, {source}, {output}});
+  builder.emit(AtenCall(copy, {c10::IValue(), c10::IValue(), false}, {1, 0}), {source}, output);
   return output;
-}
-
-kernels::KernelPtr make_aten_kernel(const Step& step, size_t& headers) {
-  return std::make_unique<AtenKernel>(step, std::exchange(headers, headers + step.inputs.size() + step.outputs.size()));
 }
 
 }  // namespace stillrun::ops

@@ -3,7 +3,10 @@
 // The second tier: ATen computes, into planned memory.
 
 #include "ops/call.h"
-#include "ops/kernels/kernel.h"
+
+namespace c10 {
+class OperatorHandle;
+}
 
 namespace stillrun::ops {
 
@@ -26,9 +29,5 @@ TensorView emit_aten(Builder& builder, const AtenOverloads& overloads, Stack arg
 
 /// Emits ATen's conversion of a view to the dtype of a new temporary.
 TensorView emit_cast(Builder& builder, const TensorView& source, const TensorSpec& result);
-
-/// Kernels that call ATen. They use the frame's tensor headers from `headers` on, and advance it past them.
-kernels::KernelPtr make_aten_kernel(const Step& step, size_t& headers);
-kernels::KernelPtr make_blas_kernel(const Step& step, size_t& headers);
 
 }  // namespace stillrun::ops

@@ -1,5 +1,7 @@
 #include "ops/builder.h"
 
+#include "ops/steps/copy.h"
+#include "ops/steps/loop.h"
 #include "ops/tensor/header.h"
 #include "ops/tensor/layout.h"
 
@@ -33,6 +35,11 @@ bool Builder::may_move(const Place& place) const {
 }
 
 void Builder::move(Place& place, const TensorView& value, const TensorSpec& eager) {
+  moves_.emplace_back(&place, place);
+  put(place, value, eager);
+}
+
+void Builder::put(Place& place, const TensorView& value, const TensorSpec& eager) {
   place.buffer = value.buffer;
   place.offset = value.offset;
   place.borrowed = false;
@@ -69,7 +76,7 @@ bool Builder::is_constant(const at::Tensor& tensor) {
 
 at::Tensor Builder::publish(const TensorView& value, const TensorSpec& eager) {
   at::Tensor hollow = make_header(hollow_storage(eager.span_bytes()), eager);
-  move(add_place(hollow.storage(), value.buffer), value, eager);
+  put(add_place(hollow.storage(), value.buffer), value, eager);
   return hollow;
 }
 
@@ -102,15 +109,18 @@ void Builder::emit(Step step) {
 
 void Builder::copy(const TensorView& from, const TensorView& to) {
   if (to.numel() > 0) {
-    emit({Copy{}, {from}, {to}});
+    emit(Copy(), {from}, to);
   }
 }
 
 void Builder::overwrite(const TensorView& from, const TensorView& to) {
   require(!trace.buffer(to).is_constant(), "it writes to a constant");
-  trace.buffer(to).overwritten = true;
+  if (!std::exchange(trace.buffer(to).overwritten, true)) {
+    overwritten_.push_back(to.buffer);
+  }
   if (to.numel() > 0) {
-    emit({.work = Copy{}, .inputs = {from}, .outputs = {to}, .overwrites = true});
+    emit(Copy(), {from}, to);
+    trace.steps.back().overwrites = true;
   }
 }
 
@@ -137,17 +147,33 @@ TensorView Builder::unit_along(const TensorView& view, int64_t axis) {
 void Builder::begin_loop(int64_t trips) {
   require(!in_loop(), "it is a loop inside a loop");
   loop_start_ = places_.size();
-  trace.steps.push_back({LoopBegin{trips}});
+  trace.steps.emplace_back(LoopBegin(trips));
 }
 
 void Builder::end_loop() {
   loop_start_.reset();
-  trace.steps.push_back({LoopEnd{}});
+  trace.steps.emplace_back(LoopEnd());
 }
 
-void Builder::abandon_loop(size_t first) {
-  loop_start_.reset();
-  trace.steps.resize(first);
+std::optional<std::string> Builder::attempt(c10::function_ref<void()> build) {
+  const auto steps = std::ssize(trace.steps);
+  const size_t moves = moves_.size();
+  const size_t overwritten = overwritten_.size();
+  const std::optional<size_t> loop_start = loop_start_;
+  try {
+    build();
+    return std::nullopt;
+  } catch (const Declined& declined) {
+    trace.steps.erase(trace.steps.begin() + steps, trace.steps.end());
+    for (; moves_.size() > moves; moves_.pop_back()) {
+      *moves_.back().first = std::move(moves_.back().second);
+    }
+    for (; overwritten_.size() > overwritten; overwritten_.pop_back()) {
+      trace.buffers[overwritten_.back()].overwritten = false;
+    }
+    loop_start_ = loop_start;
+    return declined.what();
+  }
 }
 
 at::Tensor Builder::advancing(const at::Tensor& first, int64_t step) {

@@ -45,6 +45,10 @@ class Builder {
   TensorView settle(const at::Tensor& tensor);
 
   void emit(Step step);
+  template <class Kind>
+  void emit(Kind kind, Step::Inputs inputs, const TensorView& output) {
+    emit(Step(std::move(kind), std::move(inputs), {output}));
+  }
   void copy(const TensorView& from, const TensorView& to);
   void overwrite(const TensorView& from, const TensorView& to);
 
@@ -60,8 +64,8 @@ class Builder {
   void end_loop();
   bool in_loop() const { return loop_start_.has_value(); }
 
-  /// Forgets the loop and the steps from `first` on.
-  void abandon_loop(size_t first);
+  /// Runs `build`. If that declines, its steps are dropped and all storages are where they were. Gives the reason.
+  std::optional<std::string> attempt(c10::function_ref<void()> build);
 
   /// The tensor of the first trip, as one that moves `step` elements on with each.
   at::Tensor advancing(const at::Tensor& first, int64_t step);
@@ -86,10 +90,13 @@ class Builder {
   Place& place(const at::Tensor& tensor);
   Place& add_place(const c10::Storage& storage, BufferId buffer);
   bool may_move(const Place& place) const;
-  static void move(Place& place, const TensorView& value, const TensorSpec& eager);
+  static void put(Place& place, const TensorView& value, const TensorSpec& eager);
+  void move(Place& place, const TensorView& value, const TensorSpec& eager);  // `put`, which `attempt` can undo.
 
   ska::flat_hash_map<const c10::StorageImpl*, std::unique_ptr<Place>> places_;
-  std::optional<size_t> loop_start_;  // The serial of the first place made in the loop.
+  std::optional<size_t> loop_start_;             // The serial of the first place made in the loop.
+  std::vector<std::pair<Place*, Place>> moves_;  // Each place that has moved, and what it was before.
+  std::vector<BufferId> overwritten_;            // In the order in which they came to be so.
 };
 
 }  // namespace stillrun::ops

@@ -1,8 +1,15 @@
 #include "ops/call.h"
 
+#include <ATen/ops/scalar_tensor.h>
+
 #include <cmath>
 
 namespace stillrun::ops {
+
+const at::Tensor& Call::tensor(size_t index) const {
+  require(index < arguments.size() && arguments[index].isTensor(), kOtherOverload);
+  return arguments[index].toTensor();
+}
 
 const c10::IValue& Call::operator[](std::string_view name) const {
   static const c10::IValue none;
@@ -27,7 +34,7 @@ TensorView Call::per_channel(const c10::IValue& value, int64_t channels) const {
 
 void Call::replay() {
   results = arguments;
-  op.run(results);
+  decline_if_refused([&] { op.run(results); });
 }
 
 void Call::give_in_place(const TensorView& value) {
@@ -58,6 +65,17 @@ void Call::give_in_place(const TensorView& value) {
   }
   builder.assign(self, value);
   give(self);
+}
+
+c10::Scalar to_real(const c10::IValue& value) {
+  require(value.isScalar() && !value.isComplexDouble(), "an argument is not a real number");
+  return value.toScalar();
+}
+
+at::Tensor to_tensor(const c10::Scalar& number, c10::ScalarType dtype) {
+  at::Tensor tensor;
+  decline_if_refused([&] { tensor = at::scalar_tensor(number, dtype); });
+  return tensor;
 }
 
 float to_float(const c10::Scalar& number) {

@@ -15,7 +15,6 @@ struct Call {
   Stack& arguments;
   c10::ArrayRef<bool> used;  ///< Whether anything reads each result.
   bool blas_only = false;
-  int threads = 1;
   Stack results;
 
   bool has(std::string_view name) const { return op.schema->argumentIndexWithName(name).has_value(); }
@@ -25,7 +24,8 @@ struct Call {
   const c10::IValue& operator[](size_t index) const { return arguments[index]; }
   const c10::IValue& operator[](int index) const { return arguments[index]; }
 
-  const at::Tensor& tensor(size_t index) const { return arguments[index].toTensor(); }
+  /// Declines for an overload that has no tensor there, as many names also serve lists and numbers.
+  const at::Tensor& tensor(size_t index) const;
 
   /// Declines unless the value is a float32 tensor with elements.
   TensorView floats(const c10::IValue& value) const;
@@ -43,6 +43,12 @@ struct Call {
   /// Writes a new value to the first argument and gives that. Declines where eager looks for overlap and finds it.
   void give_in_place(const TensorView& value);
 };
+
+/// Declines unless the value is a real number.
+c10::Scalar to_real(const c10::IValue& value);
+
+/// A tensor of rank 0. Declines a number that the dtype cannot hold, for which ATen raises.
+at::Tensor to_tensor(const c10::Scalar& number, c10::ScalarType dtype);
 
 /// Declines a finite number that float32 cannot hold, for which ATen raises.
 float to_float(const c10::Scalar& number);

@@ -4,21 +4,7 @@
 
 namespace stillrun::ops {
 
-using kernels::Element;
 using kernels::Instruction;
-
-std::optional<Element> element_of(c10::ScalarType dtype) {
-  static constexpr std::pair<c10::ScalarType, Element> kElements[] = {
-      {c10::kFloat, Element::Float}, {c10::kDouble, Element::Double}, {c10::kLong, Element::Int64},
-      {c10::kInt, Element::Int32},   {c10::kShort, Element::Int16},   {c10::kChar, Element::Int8},
-      {c10::kByte, Element::UInt8},  {c10::kBool, Element::Bool}};
-  for (const auto& [type, element] : kElements) {
-    if (type == dtype) {
-      return element;
-    }
-  }
-  return std::nullopt;
-}
 
 Formula::Value Formula::append(const Instruction& instruction) {
   auto& instructions = step_.as<Pointwise>()->program.instructions;
@@ -43,7 +29,7 @@ Formula::Value Formula::constant(float value) {
 }
 
 Formula::Value Formula::apply(const kernels::ElementwiseOp& op, c10::ArrayRef<Value> operands) {
-  require(std::ssize(operands) == op.arity, "no kernel takes this overload");
+  require(std::ssize(operands) == op.arity, kOtherOverload);
   Instruction instruction{.kind = Instruction::Kind::Apply, .op = &op};
   std::ranges::transform(operands, instruction.args.begin(), &Value::index);
   return append(instruction);

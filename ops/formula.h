@@ -1,11 +1,9 @@
 #pragma once
 
 #include "ops/builder.h"
+#include "ops/steps/pointwise.h"
 
 namespace stillrun::ops {
-
-/// How an elementwise kernel reads that dtype, if it can.
-std::optional<kernels::Element> element_of(c10::ScalarType dtype);
 
 /// Builds one pointwise step.
 class Formula {
@@ -33,7 +31,7 @@ class Formula {
 
   Builder& builder_;
   Shape shape_;
-  Step step_{Pointwise{}};
+  Step step_{Pointwise()};
 };
 
 /// `op` of float32 views, in a new temporary laid out as they are.

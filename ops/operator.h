@@ -24,16 +24,26 @@ struct Operator {
   };
 
   c10::Symbol name;
-  const c10::FunctionSchema* schema = nullptr;  ///< Null for the structure of the language, such as building a list.
-  std::function<void(Stack&)> run;              ///< The fallback: replaces the inputs on the stack by the results.
-  std::function<std::string()> origin;          ///< Finds its "file:line" in the model's code. It may be null.
+  std::shared_ptr<const c10::FunctionSchema> schema;  ///< Null for the structure of the language, such as a list.
+  std::function<void(Stack&)> run;      ///< The fallback: replaces the inputs on the stack by the results.
+  std::function<std::string()> origin;  ///< Finds its "file:line" in the model's code. It may be null.
   c10::SmallVector<Access, 8> access;
-  bool pure = false;  ///< It writes nothing, and equal inputs give equal results.
+  bool pure = false;              ///< It writes nothing, and equal inputs give equal results.
+  const char* refusal = nullptr;  ///< Why it can never run here, if so. `run` then raises.
 
   Rule rule;
   bool reads_no_data = false;  ///< `run` looks at no element of a tensor, so it works on hollow ones too.
   bool takes_numbers = false;  ///< The rule takes a second argument that is a number known only at run time.
   bool packs = false;          ///< The rule looks at no element of an argument with two axes or more, and may pack it.
+
+  /// The refusal, with the operator's name and place.
+  std::string explain_refusal() const {
+    const std::string place = origin ? origin() : "";
+    return c10::str(name.toQualString(), place.empty() ? "" : " at ", place, " ", refusal);
+  }
+
+  /// Whether it changes the list or dict that is its first input, and none of the tensors in that.
+  bool edits_container() const { return reads_no_data && !access.empty() && access[0].written; }
 };
 
 /// Finds the rule of an operator whose name and schema are set, and corrects `access` where the schema is silent.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include <map>
 
 #include "ops/step.h"
@@ -54,5 +56,11 @@ struct Trace {
   /// Whether two buffers share storage. For arguments, the answer joins the signature.
   bool shares_storage(BufferId a, BufferId b);
 };
+
+/// A line for each buffer in use, then one for each step.
+std::ostream& operator<<(std::ostream& out, const Trace& trace);
+
+/// Throws, with the text of the trace, unless each step can run as it stands. `stage` names what made the trace so.
+void verify(const Trace& trace, std::string_view stage);
 
 }  // namespace stillrun::ops

@@ -1,8 +1,6 @@
 #include "runtime/engine.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/class_type.h>
-#include <c10/util/ScopeExit.h>
 #include <malloc.h>
 
 #include <chrono>
@@ -11,6 +9,7 @@
 #include "runtime/exec/executor.h"
 #include "runtime/exec/recorder.h"
 #include "runtime/graph/deep_copy.h"
+#include "runtime/graph/nesting.h"
 #include "runtime/graph/passes/passes.h"
 #include "runtime/graph/torchscript.h"
 #include "runtime/modes.h"
@@ -27,13 +26,28 @@ void check_arguments(const Method& method, std::span<const c10::IValue> argument
   }
 }
 
+bool is_plain_data(const c10::IValue& value) {
+  bool all = !value.isTensor() && !value.isObject();
+  for_each_child(value, [&](const c10::IValue& child) { all = all && is_plain_data(child); });
+  return all;
+}
+
+/// Refuses a model of which no call could succeed. One with another method that works is let through.
+void check_some_method_runs(std::span<const Graph> methods) {
+  if (!methods.empty() && std::ranges::all_of(methods, unavoidable_refusal)) {
+    const ops::Operator& op = *unavoidable_refusal(methods[0]);
+    TORCH_CHECK(false, "stillrun: every call of the model would fail: ", op.explain_refusal());
+  }
+}
+
 }  // namespace
 
 Engine::Engine(ObjectPtr module, const Options& options, Quiet /*quiet*/)
     : module_(std::move(module)), options_(options), weights_(std::make_shared<Weights>()) {
-  const InferenceModes modes;
+  const OwnModes modes;
   std::vector<Graph> graphs = import_methods(module_);
   const Optimized optimized = optimize(graphs);
+  check_some_method_runs(graphs);
   writes_state_ = optimized.writes_state;
   for (const Graph& graph : graphs) {
     trains_ = trains_ || behaves_as_in_training(graph);
@@ -60,9 +74,12 @@ std::vector<std::string> Engine::method_names() const {
   return names;
 }
 
-std::optional<std::string> Engine::text(const std::string& attribute) const {
-  const c10::IValue value = module_->type()->hasAttribute(attribute) ? module_->getAttr(attribute) : c10::IValue();
-  return value.isString() ? std::optional(value.toStringRef()) : std::nullopt;
+std::optional<c10::IValue> Engine::plain_attribute(const std::string& name) const {
+  const std::unique_lock turn = turns_.take();
+  if (!module_->type()->hasAttribute(name) || !is_plain_data(module_->getAttr(name))) {
+    return std::nullopt;
+  }
+  return DeepCopy()(module_->getAttr(name));
 }
 
 const Method* Engine::find_method(std::string_view name) const {
@@ -76,39 +93,32 @@ const Method& Engine::method(std::string_view name) const {
   return *found;
 }
 
-std::unique_lock<std::mutex> Engine::take_turn() const {
-  return writes_state_ ? std::unique_lock(state_mutex_) : std::unique_lock<std::mutex>();
+c10::IValue Engine::run(const Method& method, std::span<c10::IValue> arguments, Interrupts interrupts) const {
+  check_arguments(method, arguments);
+  std::optional<Turns::Call> turn;
+  if (writes_state_) {
+    TORCH_CHECK(!c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE),
+                "stillrun: the model writes state, where a call under FakeTensorMode would leave fake tensors");
+    turn.emplace(turns_);
+  }
+  const InferenceModes modes;
+  return method.executor->run(arguments, interrupts);
 }
 
-c10::IValue Engine::run(const Method& method, std::span<c10::IValue> arguments) const {
+Report Engine::rehearse(const Method& method, std::span<const c10::IValue> arguments, bool timed,
+                        Interrupts interrupts) const {
   check_arguments(method, arguments);
-  const std::unique_lock turn = take_turn();
-  const InferenceModes modes;
-  return method.executor->run(arguments);
-}
-
-Report Engine::rehearse(const Method& method, std::span<const c10::IValue> arguments, bool timed) const {
-  check_arguments(method, arguments);
-  const InferenceModes modes;
+  const OwnModes modes;
   const std::shared_ptr<Executor> executor =
       writes_state_ ? clone()->method(method.schema.name()).executor : method.executor;
   const auto run_on_copies = [&](Recorder& recorder) {
     std::vector<c10::IValue> copies(arguments.size());
     std::ranges::transform(arguments, copies.begin(), DeepCopy());
-    executor->run(copies, &recorder);
+    executor->run(copies, interrupts, &recorder);
   };
 
   Recorder first(executor->code());
   Recorder steady(executor->code());
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const at::Tensor seed = (std::scoped_lock(generator.mutex()), generator.get_state());
-  const auto restore_seed = c10::make_scope_exit([&] {
-    if (first.saw_fallback() || steady.saw_fallback()) {  // Only those draw numbers, and other threads may too.
-      const std::scoped_lock lock(generator.mutex());
-      generator.set_state(seed);
-    }
-  });
-
   run_on_copies(first);  // It may plan, and finds the caches cold.
   if (!timed) {
     return first.finish(0);
@@ -119,14 +129,17 @@ Report Engine::rehearse(const Method& method, std::span<const c10::IValue> argum
       run_on_copies(steady);
     }
   } catch (const std::exception&) {
+    if (interrupts.has_fired()) {
+      throw;
+    }
     return first.finish(1);  // The model's state has run out, as a cache that is full does.
   }
   return steady.finish(calls);
 }
 
 void Engine::with_module(c10::function_ref<void(const ObjectPtr&)> visit) const {
-  const std::unique_lock turn = take_turn();
-  const InferenceModes modes;
+  const std::unique_lock turn = turns_.take();
+  const OwnModes modes;
   weights_->with_sources([&] { visit(module_); });
 }
 

@@ -2,10 +2,11 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <mutex>
 #include <span>
 
+#include "runtime/exec/interrupts.h"
 #include "runtime/graph/graph.h"
+#include "runtime/turns.h"
 #include "stillrun/options.h"
 #include "stillrun/report.h"
 #include "stillrun/stats.h"
@@ -30,8 +31,8 @@ class Engine {
   const Options& options() const { return options_; }
   std::vector<std::string> method_names() const;
 
-  /// The module's attribute of that name, if it has one and that is a string.
-  std::optional<std::string> text(const std::string& attribute) const;
+  /// A copy of the module's attribute of that name, if it has one that holds no tensor and no object.
+  std::optional<c10::IValue> plain_attribute(const std::string& name) const;
 
   /// Null if there is none of that name.
   const Method* find_method(std::string_view name) const;
@@ -40,10 +41,11 @@ class Engine {
   const Method& method(std::string_view name) const;
 
   /// The arguments have the types of the method's schema, and are moved from.
-  c10::IValue run(const Method& method, std::span<c10::IValue> arguments) const;
+  c10::IValue run(const Method& method, std::span<c10::IValue> arguments, Interrupts interrupts = Interrupts()) const;
 
-  /// Runs on copies of the arguments and the state, and puts the seed back. If `timed`, it runs many times.
-  Report rehearse(const Method& method, std::span<const c10::IValue> arguments, bool timed) const;
+  /// Runs on copies of the arguments and the state, and with random numbers of its own. If `timed`, it runs many times.
+  Report rehearse(const Method& method, std::span<const c10::IValue> arguments, bool timed,
+                  Interrupts interrupts = Interrupts()) const;
 
   /// Shows `visit` the module with all its weights, between two calls that write its state.
   void with_module(c10::function_ref<void(const ObjectPtr&)> visit) const;
@@ -58,16 +60,13 @@ class Engine {
   struct Quiet {};
   Engine(ObjectPtr module, const Options& options, Quiet);
 
-  /// It locks only if some method writes state.
-  std::unique_lock<std::mutex> take_turn() const;
-
   ObjectPtr module_;
   Options options_;
   std::shared_ptr<Weights> weights_;
   std::vector<Method> methods_;
   bool trains_ = false;
   bool writes_state_ = false;
-  mutable std::mutex state_mutex_;
+  mutable Turns turns_;  // Calls take them only if some method writes state.
 };
 
 }  // namespace stillrun

@@ -1,11 +1,29 @@
 #include "stillrun/model.h"
 
-#include "runtime/archive.h"
+#include "runtime/archive/archive.h"
 #include "runtime/arguments.h"
 #include "runtime/engine.h"
 #include "runtime/graph/torchscript.h"
 
 namespace stillrun {
+namespace {
+
+/// The attribute is a list of (name, dtype, shape), which the translation of an export writes.
+std::vector<Leaves::Leaf> read_leaves(const Engine& engine, const std::string& attribute) {
+  std::vector<Leaves::Leaf> leaves;
+  if (const std::optional<c10::IValue> stored = engine.plain_attribute(attribute)) {
+    for (const c10::IValue& leaf : stored->toListRef()) {
+      const auto& fields = leaf.toTupleRef().elements();
+      const int64_t dtype = fields.at(1).toInt();
+      leaves.push_back({fields.at(0).toStringRef(),
+                        dtype < 0 ? c10::ScalarType::Undefined : static_cast<c10::ScalarType>(dtype),
+                        fields.at(2).toIntVector()});
+    }
+  }
+  return leaves;
+}
+
+}  // namespace
 
 Model::Model(const torch::jit::Module& module, const Options& options)
     : Model(std::make_shared<const Engine>(copy_module(module), options)) {}
@@ -35,6 +53,10 @@ c10::IValue Model::call(std::string_view method, Arguments arguments, const Keyw
 
 const c10::FunctionSchema& Model::schema(std::string_view method) const {
   return engine_->method(method).schema;
+}
+
+Leaves Model::leaves() const {
+  return {read_leaves(*engine_, "_stillrun_arguments"), read_leaves(*engine_, "_stillrun_results")};
 }
 
 Report Model::explain(Arguments arguments, const Keywords& keywords) const {

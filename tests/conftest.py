@@ -3,6 +3,10 @@ from collections import Counter
 import pytest
 import torch
 
+from stillrun import _C
+
+_C.verify_every_trace()
+
 
 @pytest.fixture(autouse=True)
 def seeded_on_one_thread():

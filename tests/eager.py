@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import stillrun
+from stillrun import _torchscript as jit
 
 Args = tuple[Any, ...]
 
@@ -45,6 +47,18 @@ class Lambda(nn.Module):
 
     def forward(self, *args: Any) -> Any:
         return self.function(*args)
+
+
+class Observer(TorchDispatchMode):
+    """Lists the operators that run under it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[str] = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.seen.append(function.name())
+        return function(*args, **(kwargs or {}))
 
 
 def leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -189,9 +203,9 @@ def check(model: Any, calls: Sequence[Args], *, may_raise: bool = False, floor: 
         scripted, eager = model
     elif isinstance(model, nn.Module):
         eager = copy.deepcopy(model.eval())
-        scripted = torch.jit.script(model)
+        scripted = jit.script(model)
     else:
-        scripted, eager = torch.jit.script(model), model
+        scripted, eager = jit.script(model), model
     fast = stillrun.compile(scripted, **options)
     assert_agree(fast, eager, calls, may_raise=may_raise, floor=floor)
     return fast

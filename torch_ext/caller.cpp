@@ -1,10 +1,12 @@
 #include "torch_ext/caller.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/jit/frontend/tracer.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/jit/runtime/jit_exception.h>
+#include <unistd.h>
 
 #include "runtime/arguments.h"
 
@@ -19,10 +21,12 @@ struct Callee {
   const Method* method = nullptr;
 };
 
+enum class Diverted : uint8_t { Never, OtherCounts, Always };
+
 struct Caller {
   PyObject base;
   Callee* callee;
-  bool diverted;
+  Diverted diverted;
 };
 
 PyTypeObject* caller_type = nullptr;
@@ -96,29 +100,46 @@ PyObject* reraise(const torch::jit::JITException& error) {
   return nullptr;
 }
 
+PyObject* to_object(c10::IValue value) {
+  if (value.isTensor() && !value.toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
+    return THPVariable_Wrap(std::move(value).toTensor());
+  }
+  // The collector would walk the items of a long container again and again while they are made.
+  const auto resume = c10::make_scope_exit([was_on = PyGC_Disable()] { was_on ? PyGC_Enable() : 0; });
+  return torch::jit::toPyObject(std::move(value)).release().ptr();
+}
+
+bool is_diverted(const Caller& caller, PyObject* positional, PyObject* keywords) {
+  if (caller.diverted != Diverted::OtherCounts) {
+    return caller.diverted == Diverted::Always;
+  }
+  return PyTuple_GET_SIZE(positional) + (keywords ? PyDict_GET_SIZE(keywords) : 0) !=
+         std::ssize(caller.callee->method->schema.arguments());
+}
+
 PyObject* call(PyObject* self, PyObject* positional, PyObject* keywords) {
   HANDLE_TH_ERRORS
   const Caller& caller = *reinterpret_cast<Caller*>(self);
   const Callee* callee = caller.callee;
   TORCH_CHECK(callee, "stillrun: make a model with stillrun.compile or stillrun.load");
-  if (caller.diverted || torch::jit::tracer::isTracing()) {
+  if (is_diverted(caller, positional, keywords) || torch::jit::tracer::isTracing()) {
     return PyObject_Call(py::getattr(self, "_call_slowly").ptr(), positional, keywords);
   }
   const Method& method = callee->method ? *callee->method : callee->engine->method(callee->name);
   c10::SmallVector<c10::IValue, 8> arguments = to_arguments(method, positional, keywords);
-  const c10::SmallVector<c10::IValue, 2> edited(arguments.begin(),
-                                                method.edited.empty() ? arguments.begin() : arguments.end());
+  // Whoever drops the last reference from C++ to a tensor of Python's must take the GIL. So these outlive the call.
+  const c10::SmallVector<c10::IValue, 8> given = arguments;
   const auto carry_edits_back = [&] {
     for (const size_t index : method.edited) {
       if (PyObject* object = order_arguments(method, positional, keywords)[index]) {
-        write_back(edited[index], object);
+        write_back(given[index], object);
       }
     }
   };
   c10::IValue result;
   try {
     const py::gil_scoped_release release;
-    result = callee->engine->run(method, arguments);
+    result = callee->engine->run(method, arguments, Interrupts(check_signals));
   } catch (const torch::jit::JITException& error) {
     carry_edits_back();
     return reraise(error);
@@ -127,9 +148,7 @@ PyObject* call(PyObject* self, PyObject* positional, PyObject* keywords) {
     throw;
   }
   carry_edits_back();
-  return result.isTensor() && !result.toTensor().unsafeGetTensorImpl()->is_wrapped_number()
-             ? THPVariable_Wrap(std::move(result).toTensor())
-             : torch::jit::toPyObject(std::move(result)).release().ptr();
+  return to_object(std::move(result));
   END_HANDLE_TH_ERRORS
 }
 
@@ -173,8 +192,19 @@ void bind_caller(py::handle caller, std::shared_ptr<const Engine> engine, const 
   callee = new Callee{std::move(engine), method, found};
 }
 
-void divert_caller(py::handle caller) {
-  as_caller(caller).diverted = true;
+void divert_caller(py::handle caller, bool all) {
+  Caller& self = as_caller(caller);
+  TORCH_CHECK(all || (self.callee && self.callee->method), "stillrun: the caller has no method");
+  self.diverted = std::max(self.diverted, all ? Diverted::Always : Diverted::OtherCounts);
+}
+
+void check_signals() {
+  if (::gettid() == ::getpid()) {  // Handlers run on the main thread alone, so others need not wait for the GIL.
+    const py::gil_scoped_acquire acquire;
+    if (PyErr_CheckSignals() != 0) {
+      throw py::error_already_set();
+    }
+  }
 }
 
 }  // namespace stillrun

@@ -6,9 +6,10 @@
 
 #include <sstream>
 
-#include "runtime/archive.h"
+#include "runtime/archive/archive.h"
 #include "runtime/arguments.h"
 #include "runtime/graph/nesting.h"
+#include "runtime/modes.h"
 #include "torch_ext/handle.h"
 
 namespace stillrun {
@@ -66,9 +67,8 @@ std::vector<at::Tensor> run(const HandlePtr& handle, c10::ArrayRef<at::Tensor> i
 
 /// The bytes of the model's archive.
 at::Tensor get_state(const HandlePtr& handle) {
-  std::ostringstream out;
-  write_archive(*handle->engine, out);
-  const auto bytes = std::make_shared<std::string>(std::move(out).str());
+  const OwnModes modes;
+  const auto bytes = std::make_shared<std::string>(archive_bytes(*handle->engine));
   return at::from_blob(
       bytes->data(), {std::ssize(*bytes)}, [bytes](void*) {}, c10::kByte);
 }

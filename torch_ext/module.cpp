@@ -7,8 +7,10 @@
 
 #include <sstream>
 
-#include "runtime/archive.h"
+#include "runtime/archive/archive.h"
 #include "runtime/graph/torchscript.h"
+#include "runtime/plan/passes/passes.h"
+#include "runtime/private_generator.h"
 #include "runtime/settings.h"
 #include "torch_ext/caller.h"
 #include "torch_ext/handle.h"
@@ -105,15 +107,12 @@ void add_engine(py::module_& module) {
       .def_static("from_file", translated([](const std::filesystem::path& path, const Settings& settings) {
                     return make_engine(read_archive(path), settings);
                   }))
-      .def_static("from_bytes", translated([](std::string bytes) {
+      .def_static("from_bytes", translated([](std::string bytes, const std::string& name, const Settings& settings) {
                     std::istringstream in(std::move(bytes));
-                    return make_engine(read_archive(in, "a pickled model"), {});
+                    return make_engine(read_archive(in, name), settings);
                   }))
-      .def("to_bytes", translated([](const Engine& self) {
-             std::ostringstream out;
-             without_gil([&] { write_archive(self, out); });
-             return py::bytes(out.view().data(), out.view().size());
-           }))
+      .def("to_bytes",
+           translated([](const Engine& self) { return py::bytes(without_gil([&] { return archive_bytes(self); })); }))
       .def("save", translated([](const Engine& self, const std::filesystem::path& path) {
              without_gil([&] { write_archive(self, path); });
            }))
@@ -122,18 +121,21 @@ void add_engine(py::module_& module) {
       .def("trim", [](const Engine& self) { without_gil([&] { self.trim(); }); })
       .def("stand_in", translated([](const EnginePtr& self) { return stand_in(self); }))
       .def("schema", translated([](const Engine& self) { return self.method("forward").schema; }))
-      .def("text", &Engine::text)
+      .def("attribute", translated([](const Engine& self, const std::string& name) {
+             std::optional<c10::IValue> value = self.plain_attribute(name);
+             return value ? py::tuple(py::make_tuple(torch::jit::toPyObject(std::move(*value)))) : py::tuple();
+           }))
       .def("methods", &Engine::method_names)
       .def("bind", translated([](const EnginePtr& self, py::handle caller, const std::string& method) {
              bind_caller(caller, self, method);
            }))
-      .def_static("divert", translated([](py::handle caller) { divert_caller(caller); }))
+      .def_static("divert", translated([](py::handle caller, bool all) { divert_caller(caller, all); }))
       .def("handle", [](const EnginePtr& self) { return torch::jit::toPyObject(c10::make_intrusive<Handle>(self)); })
       .def("rehearse",
            translated([](const Engine& self, const py::tuple& positional, const py::dict& keywords, bool timed) {
              const Method& method = self.method("forward");
              const auto arguments = to_arguments(method, positional.ptr(), keywords.ptr());
-             return without_gil([&] { return self.rehearse(method, arguments, timed); });
+             return without_gil([&] { return self.rehearse(method, arguments, timed, Interrupts(check_signals)); });
            }));
 }
 
@@ -144,6 +146,14 @@ PYBIND11_MODULE(_C, module) {
   stillrun::add_caller_type(module);
   stillrun::add_report(module);
   stillrun::add_engine(module);
+  stillrun::Turns::wait_by([](c10::function_ref<void()> block) {
+    Py_IsInitialized() && PyGILState_Check() ? stillrun::without_gil(block) : block();
+  });
+  module.def("verify_every_trace", &stillrun::verify_every_trace);
+  module.def("with_generator", [](const at::Generator& generator, const py::function& function) {
+    const stillrun::PrivateGenerator scope(generator);
+    return function();
+  });
   module.def("check_settings",
              stillrun::translated([](const stillrun::Settings& settings) { stillrun::with_settings({}, settings); }));
   module.def("operators", [] {

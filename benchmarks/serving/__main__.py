@@ -13,6 +13,7 @@ from torch import Tensor
 import stillrun
 from benchmarks import workloads
 from benchmarks.serving.programs import as_input, build, run, serving
+from stillrun import _torchscript as jit
 
 HERE = Path(__file__).resolve().parent
 ROUTE = "/v2/models/model/infer"
@@ -47,12 +48,12 @@ def main() -> None:
 
     torch.set_num_threads(1)
     model, args = workloads.build(options.workload)
-    script, expected = torch.jit.script(model), model(*args)
+    script, expected = jit.script(model), model(*args)
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
         stillrun.compile(script).save(folder / "model.pt")
         if options.only != "server":
-            torch.jit.save(script, folder / "script.pt")
+            jit.save(script, folder / "script.pt")
             torch.save(args, folder / "arguments.pt")
             torch.save(expected, folder / "expected.pt")
             print(run(build(HERE) / "calls", folder, str(options.rounds)), flush=True)

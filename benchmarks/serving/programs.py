@@ -51,7 +51,10 @@ def build(source: Path, *options: str, under: Path = FOLDER) -> Path:
 
 
 @cache
-def server_program() -> Path:
+def server_program(httplib: Path | None = None) -> Path:
+    """With the system's cpp-httplib, or with the one that is installed under that prefix."""
+    if httplib:
+        return build(ROOT / "examples" / "server", f"-Dhttplib_ROOT={httplib}", under=FOLDER / "other") / "server"
     return build(ROOT / "examples" / "server") / "server"
 
 
@@ -63,9 +66,9 @@ class Server:
 
 
 @contextmanager
-def serving(model: Path, *options: str) -> Iterator[Server]:
+def serving(model: Path, *options: str, httplib: Path | None = None) -> Iterator[Server]:
     """Runs the example server on a free port."""
-    command = [str(server_program()), str(model), "--port", "0", *options]
+    command = [str(server_program(httplib)), str(model), "--port", "0", *options]
     with subprocess.Popen(command, env=ENVIRONMENT, text=True, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout

@@ -48,7 +48,7 @@ bool prefers_dots(const GemmLoops& loops, bool constant_b) {
 
 }  // namespace
 
-bool beats_blas(int64_t /*m*/, int64_t n, int64_t depth, bool constant_b, Target /*target*/) {
+bool beats_blas(int64_t n, int64_t depth, bool constant_b) {
   // Measured against MKL with AVX2, on one and two threads. BLAS packs `b` on every call, so prepacked weights win at
   // every size. Otherwise our lead is the cost of its call, which is gone once `b` outgrows some 128 KB.
   return constant_b || n * depth <= 32 * 1024;

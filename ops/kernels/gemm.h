@@ -17,7 +17,7 @@ struct Gemm {
 };
 
 /// The rule on sizes that chooses between this kernel and ATen's BLAS.
-bool beats_blas(int64_t m, int64_t n, int64_t depth, bool constant_b, Target target);
+bool beats_blas(int64_t n, int64_t depth, bool constant_b);
 
 KernelPtr make_kernel(const Gemm& work, Target target);
 

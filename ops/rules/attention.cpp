@@ -1,3 +1,5 @@
+#include "ops/steps/attention.h"
+
 #include <cmath>
 
 #include "ops/formula.h"
@@ -58,7 +60,9 @@ void scaled_dot_product_attention(Call& call) {
                                              : to_float(call["scale"].toScalar());
   const TensorView result = call.builder.trace.allocate(
       dense_spec(c10::kFloat, {q.shape[0], q.shape[1], q.shape[2], v.shape[3]}, {0, 2, 1, 3}));
-  call.builder.emit({Attention{scale, causal}, {q, k, v, mask}, {result}});
+  Attention attention(scale);
+  attention.causal = causal;
+  call.builder.emit(attention, {q, k, v, mask}, result);
   const TensorView value = rank == 3 ? result.select(0, 0) : result;
   eager_fuses(call) ? call.give(value, preserved_spec(spec_of(call.tensor(0)))) : call.give_contiguous(value);
 }

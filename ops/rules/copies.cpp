@@ -1,7 +1,5 @@
 // Operators that move or convert elements.
 
-#include <ATen/ops/scalar_tensor.h>
-
 #include "ops/aten.h"
 #include "ops/formula.h"
 #include "ops/registry.h"
@@ -81,12 +79,12 @@ void to(Call& call) {
 }
 
 void copy_(Call& call) {
-  call.give_in_place(convert(call.builder, call[1].toTensor(), preserved_spec(spec_of(call.tensor(0)))));
+  call.give_in_place(convert(call.builder, call.tensor(1), preserved_spec(spec_of(call.tensor(0)))));
 }
 
 /// A new temporary like `spec` that holds one number.
 TensorView filled(Builder& builder, const c10::Scalar& number, const TensorSpec& spec) {
-  return builder.copied(builder.trace.fold(at::scalar_tensor(number, spec.dtype)).expand(spec.shape), spec);
+  return builder.copied(builder.trace.fold(to_tensor(number, spec.dtype)).expand(spec.shape), spec);
 }
 
 void fill_(Call& call) {
@@ -125,6 +123,7 @@ void copy_pieces(Builder& builder, c10::ArrayRef<TensorView> pieces, int64_t axi
 }
 
 void join(Call& call, bool stacked) {
+  require(call[0].isTensorList() && call[1].isInt(), kOtherOverload);
   std::vector<at::Tensor> tensors = call[0].toTensorVector();
   require(!tensors.empty(), kInvalid);
   const c10::ScalarType dtype = tensors[0].scalar_type();
@@ -138,7 +137,7 @@ void join(Call& call, bool stacked) {
     format =
         !format || format == joined.suggest_memory_format() ? joined.suggest_memory_format() : MemoryFormat::Contiguous;
     if (stacked) {
-      tensor = tensor.unsqueeze(call[1].toInt());
+      decline_if_refused([&] { tensor = tensor.unsqueeze(call[1].toInt()); });
     }
     if (tensor.dim() != 1 || tensor.numel() != 0) {  // `cat` skips these, whatever the other shapes.
       pieces.push_back(call.builder.read(tensor));
@@ -149,7 +148,7 @@ void join(Call& call, bool stacked) {
   Dims sizes = pieces[0].shape.dims();
   sizes[axis] = 0;
   for (const TensorView& piece : pieces) {
-    require(piece.narrow(axis, 0, sizes[axis]).shape == sizes, kInvalid);
+    require(piece.rank() == std::ssize(sizes) && piece.narrow(axis, 0, sizes[axis]).shape == sizes, kInvalid);
     sizes[axis] += piece.shape[axis];
   }
   Dims joined = sizes;
@@ -182,7 +181,7 @@ void pad(Call& call) {
     sizes[sizes.size() - 1 - i / 2] += amounts[i];
   }
   const TensorView number =
-      call.builder.trace.fold(at::scalar_tensor(call["value"].isNone() ? 0 : call["value"].toScalar(), source.dtype));
+      call.builder.trace.fold(to_tensor(call["value"].isNone() ? 0 : call["value"].toScalar(), source.dtype));
   const TensorView whole =
       call.builder.trace.allocate(dense_spec(source.dtype, sizes, memory_order(preserved_spec(source))));
   TensorView inside = whole;

@@ -1,6 +1,7 @@
 #include <ATen/ops/arange.h>
 
 #include "ops/registry.h"
+#include "ops/steps/gather.h"
 
 namespace stillrun::ops {
 namespace {
@@ -26,7 +27,7 @@ void embedding(Call& call) {
   const TensorView table = table_of(call);
   const TensorView indices = row_of(call, 1);
   const TensorView rows = call.builder.trace.allocate(contiguous_spec(c10::kFloat, {indices.numel(), table.shape[1]}));
-  call.builder.emit({Gather{Kind::Sum, 1}, {table, indices, TensorView()}, {rows}});
+  call.builder.emit(Gather(Kind::Sum, 1), {table, indices, TensorView()}, rows);
   Dims sizes = spec_of(call.tensor(1)).shape.dims();
   sizes.push_back(table.shape[1]);
   call.give_contiguous(rows.reshape(sizes).value());
@@ -54,9 +55,8 @@ void embedding_bag(Call& call) {
   require(starts.dtype == indices.dtype, "the indices and the offsets differ in dtype");
   const int64_t bag_size = even_bag_size(call.builder.trace, starts, indices.numel());
   const TensorView bags = call.builder.trace.allocate(contiguous_spec(c10::kFloat, {starts.numel(), table.shape[1]}));
-  call.builder.emit({Gather{mode == 0 ? Kind::Sum : Kind::Mean, bag_size},
-                     {table, indices, bag_size == 0 ? starts : TensorView()},
-                     {bags}});
+  call.builder.emit(Gather(mode == 0 ? Kind::Sum : Kind::Mean, bag_size),
+                    {table, indices, bag_size == 0 ? starts : TensorView()}, bags);
   call.give_contiguous(bags);
   call.results.resize(call.used.size());
 }

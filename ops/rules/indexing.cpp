@@ -27,7 +27,7 @@ void pick(Call& call) {
   // That run checks the positions, and gives eager's sizes and strides.
   Stack trial = call.arguments;
   trial[0] = at::empty_strided(source.shape.dims(), source.strides, source.dtype).zero_();
-  call.op.run(trial);
+  decline_if_refused([&] { call.op.run(trial); });
   const TensorSpec result = spec_of(trial[0].toTensor());
   require(result.is_dense(), "its result has gaps in memory");
   call.give(emit_aten(call.builder, overloads, call.arguments, result), result);

@@ -19,11 +19,11 @@ struct Operands {
 
   Value operator[](size_t index) const {
     return call[index].isTensor() ? formula.load(call.builder.read(call.tensor(index)))
-                                  : formula.constant(to_float(call[index].toScalar()));
+                                  : formula.constant(to_float(to_real(call[index])));
   }
 
   Value number_or(size_t index, float otherwise) const {
-    return formula.constant(call[index].isNone() ? otherwise : to_float(call[index].toScalar()));
+    return formula.constant(call[index].isNone() ? otherwise : to_float(to_real(call[index])));
   }
 
   Value apply(std::string_view op, c10::ArrayRef<Value> values) const { return formula.apply(op, values); }
@@ -39,7 +39,8 @@ struct Spelling {
 
 /// `a + sign * alpha * b`.
 Value scaled_sum(const Operands& x, size_t a, size_t b, float sign) {
-  const c10::Scalar alpha = x.call[2].toScalar();
+  require(x.call.arguments.size() == 3, kOtherOverload);
+  const c10::Scalar alpha = to_real(x.call[2]);
   require(!alpha.isBoolean(), "alpha is a bool");
   for (const size_t i : {a, b}) {
     require(sign > 0 || !(x.call[i].isBool() || (x.call[i].isTensor() && x.call.tensor(i).scalar_type() == c10::kBool)),
@@ -62,12 +63,12 @@ Value clamp(const Operands& x) {
 }
 
 Value hardtanh(const Operands& x) {
-  require(x.call[1].toScalar().toDouble() <= x.call[2].toScalar().toDouble(), "the bounds are out of order");
+  require(to_real(x.call[1]).toDouble() <= to_real(x.call[2]).toDouble(), "the bounds are out of order");
   return x.apply("hardtanh", {x[0], x[1], x[2]});
 }
 
 Value celu(const Operands& x) {
-  require(!x.call[1].toScalar().equal(0), kInvalid);
+  require(!to_real(x.call[1]).equal(0), kInvalid);
   return x.apply("celu", {x[0], x[1]});
 }
 
@@ -89,7 +90,7 @@ Value masked_fill(const Operands& x) {
 
 /// The exponents that eager also turns into cheaper operators.
 Value power(const Operands& x) {
-  const double exponent = x.call[1].toScalar().toDouble();
+  const double exponent = to_real(x.call[1]).toDouble();
   const Value base = x[0];
   if (exponent == 2 || exponent == 3) {
     const Value square = x.apply("square", {base});
@@ -242,15 +243,14 @@ void by_aten(Call& call, const std::string& name) {
 
 void pointwise(Call& call, const std::string& name, const std::optional<Spelling>& spelling) {
   // The same names serve numbers, strings and lists, and `where` with one argument is not pointwise.
-  require(call.op.schema->returns()[0].type()->kind() == c10::TypeKind::TensorType,
-          "this overload does not return a tensor");
-  try {
-    if (spelling && is_float32(call, *spelling)) {
-      return fused(call, name, *spelling);
-    }
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next tier decides.
+  require(
+      call.op.schema->returns().size() == 1 && call.op.schema->returns()[0].type()->kind() == c10::TypeKind::TensorType,
+      "this overload does not return a tensor");
+  const bool is_fused =
+      spelling && is_float32(call, *spelling) && !call.builder.attempt([&] { fused(call, name, *spelling); });
+  if (!is_fused) {
+    by_aten(call, name);
   }
-  by_aten(call, name);
 }
 
 /// Registers `name` and its in-place form.

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "ops/kernels/gemm.h"
-#include "ops/lower.h"
 #include "ops/registry.h"
 
 namespace stillrun::ops {
@@ -56,7 +55,7 @@ void add_product(Call& call, int64_t rank) {
   const TensorView addend = operand(call, 0);
   const TensorView a = operand(call, 1);
   const TensorView b = operand(call, 2);
-  const Epilogue epilogue{call["alpha"].toScalar().toDouble(), call["beta"].toScalar().toDouble()};
+  const Epilogue epilogue{to_real(call["alpha"]).toDouble(), to_real(call["beta"]).toDouble()};
   require_same_batch(call, a, b, rank);
   // BLAS does not look at a product that is scaled by 0, nor at such an addend.
   require(std::isnormal(to_float(epilogue.alpha)), "alpha is 0, denormal or not finite");
@@ -87,18 +86,16 @@ TensorView emit_product(Call& call, TensorView left, const TensorView& right, co
 
   const Shape batch = require_value(broadcast(batch_of(left), batch_of(right)), kInvalid);
   const bool packable = is_packable(right, builder.trace);
-  const bool blas =
-      call.blas_only || dtype != c10::kFloat ||
-      !kernels::beats_blas(packable ? batch.numel() * rows : rows, columns, depth, packable, {.threads = call.threads});
+  const bool blas = call.blas_only || dtype != c10::kFloat || !kernels::beats_blas(columns, depth, packable);
   if (!blas) {
     left = builder.unit_along(left, -1);
   }
   TensorView result = builder.trace.allocate(contiguous_spec(dtype, with_matrix(batch, rows, columns)));
-  builder.emit({Product{blas, epilogue},
-                {left.expand(with_matrix(batch, rows, depth)), right.expand(with_matrix(batch, depth, columns)),
-                 TensorView(), bias.present() ? builder.unit_along(bias, 0) : bias,
-                 addend.present() && !blas ? builder.unit_along(addend, -1) : addend},
-                {result}});
+  builder.emit(Product(blas, epilogue),
+               {left.expand(with_matrix(batch, rows, depth)), right.expand(with_matrix(batch, depth, columns)),
+                TensorView(), bias.present() ? builder.unit_along(bias, 0) : bias,
+                addend.present() && !blas ? builder.unit_along(addend, -1) : addend},
+               result);
   return result;
 }
 

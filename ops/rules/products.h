@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/call.h"
+#include "ops/steps/product.h"
 
 namespace stillrun::ops {
 

@@ -91,7 +91,7 @@ TensorView emit_reduction(Builder& builder, Kind kind, const TensorView& x, c10:
   Dims sizes = kept.dims();
   sizes.push_back(x.numel() / kept.numel());
   const TensorView result = builder.trace.allocate(contiguous_spec(c10::kFloat, kept));
-  builder.emit({Reduce{kind}, {builder.reshaped(x.permute(order), sizes)}, {result}});
+  builder.emit(Reduce(kind), {builder.reshaped(x.permute(order), sizes)}, result);
   return result.reshape(reduced_shape(x.shape, axes, keep_axes)).value();
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/call.h"
+#include "ops/steps/reduce.h"
 
 namespace stillrun::ops {
 

@@ -10,6 +10,7 @@ namespace {
 /// A view if eager's strides allow one, and else a copy.
 void reshape_to(Call& call, const Shape& shape) {
   const at::Tensor& self = call.tensor(0);
+  require(shape.numel() == self.numel(), kInvalid);
   if (const auto view = TensorView{spec_of(self)}.reshape(shape)) {
     return call.give(make_header(self.storage(), *view, self.storage_offset()));
   }
@@ -19,7 +20,9 @@ void reshape_to(Call& call, const Shape& shape) {
 }
 
 void reshape(Call& call) {
-  reshape_to(call, at::infer_size_dv(call[1].toDimVector(), call.tensor(0).numel()));
+  Dims sizes;
+  decline_if_refused([&] { sizes = at::infer_size_dv(call[1].toDimVector(), call.tensor(0).numel()); });
+  reshape_to(call, sizes);
 }
 
 void flatten(Call& call) {

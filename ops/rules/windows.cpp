@@ -2,6 +2,8 @@
 
 #include "ops/registry.h"
 #include "ops/rules/reductions.h"
+#include "ops/steps/convolution.h"
+#include "ops/steps/pool.h"
 
 namespace stillrun::ops {
 namespace {
@@ -81,7 +83,7 @@ void convolution(Call& call, int64_t dimensions) {
   sliding.padding = padding_of(call, sliding, dimensions);
   const TensorView bias = call.per_channel(call["bias"], weight.shape[0]);
   const TensorView result = allocate_images(call, input, weight.shape[0], sliding);
-  call.builder.emit({Convolution{sliding, groups}, {input, weight, TensorView(), bias, TensorView()}, {result}});
+  call.builder.emit(Convolution(sliding, groups), {input, weight, TensorView(), bias, TensorView()}, result);
   // Eager makes a signal contiguous first.
   give_images(call, result, dimensions,
               ((dimensions == 2 || call.tensor(0).is_contiguous()) && is_channels_last(call.tensor(0), dimensions)) ||
@@ -90,7 +92,7 @@ void convolution(Call& call, int64_t dimensions) {
 
 TensorView emit_pool(Call& call, PoolKind kind, const TensorView& input, const Sliding& sliding) {
   TensorView result = allocate_images(call, input, input.shape[1], sliding);
-  call.builder.emit({Pool{kind, sliding}, {call.builder.unit_along(input, 1)}, {result}});
+  call.builder.emit(Pool(kind, sliding), {call.builder.unit_along(input, 1)}, result);
   return result;
 }
 

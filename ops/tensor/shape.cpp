@@ -1,22 +1,24 @@
 #include "ops/tensor/shape.h"
 
-#include <c10/core/WrapDimMinimal.h>
 #include <c10/util/safe_numerics.h>
 
 #include <algorithm>
 #include <ostream>
 
+#include "ops/decline.h"
+
 namespace stillrun {
 
 Shape::Shape(c10::IntArrayRef sizes) : sizes_(sizes.begin(), sizes.end()) {
   for (const int64_t size : sizes) {
-    TORCH_CHECK(size >= 0, "stillrun: the shape ", sizes, " has a negative size");
-    TORCH_CHECK(!c10::mul_overflows(numel_, size, &numel_), "stillrun: the shape ", sizes, " overflows 64 bits");
+    ops::require(size >= 0, ops::kInvalid);
+    ops::require(!c10::mul_overflows(numel_, size, &numel_), ops::kTooLarge);
   }
 }
 
 int64_t Shape::wrap(int64_t index) const {
-  return c10::maybe_wrap_dim(index, rank(), /*wrap_scalar=*/false);
+  ops::require(index < 0 && index >= -rank(), "it names a dimension that the tensor does not have");
+  return index + rank();
 }
 
 std::optional<Shape> broadcast(const Shape& a, const Shape& b) {

@@ -12,7 +12,7 @@ namespace stillrun {
 /// Sizes or strides, counted in elements.
 using Dims = c10::SmallVector<int64_t, 5>;
 
-/// The sizes of a tensor, inline up to rank 5. None is negative, and their product fits 64 bits.
+/// The sizes of a tensor, inline up to rank 5. None is negative, and their product fits 64 bits, or it declines.
 class Shape {
  public:
   Shape() = default;
@@ -24,7 +24,7 @@ class Shape {
   int64_t numel() const { return numel_; }
   const Dims& dims() const { return sizes_; }
 
-  /// The index of an axis, which counts from the end if negative. Throws c10::IndexError if there is none.
+  /// The index of an axis, which counts from the end if negative. Declines if there is none.
   int64_t axis(int64_t index) const { return index >= 0 && index < rank() ? index : wrap(index); }
   int64_t operator[](int64_t index) const { return sizes_[axis(index)]; }
 

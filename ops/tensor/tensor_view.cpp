@@ -2,6 +2,7 @@
 
 #include <ATen/TensorUtils.h>
 
+#include "ops/decline.h"
 #include "ops/tensor/layout.h"
 
 namespace stillrun {
@@ -15,7 +16,7 @@ int64_t TensorSpec::span_bytes() const {
     last += (shape[i] - 1) * strides[i];
   }
   int64_t bytes = 0;
-  TORCH_CHECK(!c10::mul_overflows(last + 1, element_bytes(), &bytes), "stillrun: the shape ", shape, " is too large");
+  ops::require(!c10::mul_overflows(last + 1, element_bytes(), &bytes), ops::kTooLarge);
   return bytes;
 }
 
@@ -38,7 +39,7 @@ TensorView TensorView::expand(const Shape& target) const {
   if (shape == target) {
     return *this;
   }
-  TORCH_CHECK(broadcast(shape, target) == target, "stillrun: ", shape, " does not broadcast to ", target);
+  ops::require(broadcast(shape, target) == target, ops::kInvalid);
   TensorView result{{dtype, target, Dims(target.rank(), 0)}, buffer, offset, step};
   for (int64_t i = 0; i < rank(); ++i) {
     result.strides[target.rank() - rank() + i] = shape[i] == 1 ? 0 : strides[i];

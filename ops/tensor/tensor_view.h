@@ -27,6 +27,8 @@ struct TensorSpec {
 
   /// Neighbours along the axis are neighbours in memory.
   bool is_unit(int64_t axis) const { return shape[axis] == 1 || stride(axis) == 1; }
+
+  bool holds_floats(int64_t axes) const { return dtype == c10::kFloat && rank() == axes; }
 };
 
 using BufferId = int32_t;
@@ -39,8 +41,9 @@ struct TensorView : TensorSpec {
   int64_t step = 0;    ///< What each trip of the enclosing loop adds to the offset.
 
   bool present() const { return buffer != kNoBuffer; }
+  bool is_absent_or_unit(int64_t axis) const { return !present() || is_unit(axis); }
 
-  /// Throws unless the view broadcasts to `target`.
+  /// Declines unless the view broadcasts to `target`.
   TensorView expand(const Shape& target) const;
   TensorView permute(c10::IntArrayRef order) const;
   TensorView transpose(int64_t a, int64_t b) const;

@@ -5,90 +5,84 @@
 
 #include "runtime/exec/recorder.h"
 #include "runtime/exec/stopwatch.h"
+#include "runtime/modes.h"
 #include "runtime/plan/planner.h"
 
 namespace stillrun {
+namespace {
 
-Frame::Binding& Executor::find_plan(Frame& frame, Position start, uint64_t& hits) {
+/// A loop over tensors of many shapes needs a plan for each. When a segment has wasted so many in one call, the
+/// interpreter takes its other trips. Later calls go on adding plans, so shapes that recur end up planned.
+constexpr int kMaxWastedPlans = 32;
+
+/// Making a plan takes some tens of microseconds, which is more than the interpreter needs for so little work.
+bool is_slight(const Plan& plan) {
+  return plan.nodes.size() <= 8 && plan.elements <= 1 << 16;
+}
+
+}  // namespace
+
+void Executor::find_plan(Call& call, Position start, Frame::Binding& binding) {
   const int threads = at::get_num_threads();
-  const auto fits = [&](const Plan& plan) { return frame.fits(plan, threads); };
-  Frame::Binding& binding = frame.binding(start);
+  const auto fits = [&](const Plan& plan) { return call.frame.fits(plan, threads); };
   if (!binding.plan || !fits(*binding.plan)) {
     binding.bound = false;
     binding.plan = plans_.find(start, fits);
   }
   if (binding.plan) {
-    ++hits;
-    return binding;
+    ++call.plan_hits;
+    return;
   }
-  binding.plan = make_plan(code_, start, frame.registers(), threads, options_, *weights_);
+  binding.plan = make_plan(code_, start, call.frame.registers(), threads, options_, *weights_);
   TORCH_INTERNAL_ASSERT(fits(*binding.plan));
   plans_.add(start, binding.plan);
-  return binding;
+  if (code_.instructions[start].in_loop && is_slight(*binding.plan)) {
+    call.frame.count_wasted_plan(binding);
+  }
 }
 
-Position Executor::interpret(Frame& frame, Position position) const {
-  const Instruction& instruction = code_.instructions[position];
-  ops::Stack& stack = frame.stack;
-  for (const ValueId id : instruction.inputs) {
-    stack.push_back(frame[id]);
+Position Executor::interpret(Call& call, Position position, std::string_view reason) {
+  call.interrupts.poll();
+  if (!call.recorder) {
+    return interpreter_.run(call.frame, position);
   }
-  Position next = position + 1;
-  switch (instruction.kind) {
-    case Instruction::Kind::Call:
-      for (size_t i = 0; i < stack.size(); ++i) {
-        if (instruction.op->access[i].written && stack[i].isTensor()) {
-          note_write(stack[i].toTensor());
-        }
-      }
-      instruction.op->run(stack);
-      break;
-    case Instruction::Kind::GetAttr:
-      stack[0] = stack[0].toObjectRef().getAttr(instruction.attribute);
-      break;
-    case Instruction::Kind::SetAttr:
-      stack[0].toObjectRef().setAttr(instruction.attribute, stack[1]);
-      break;
-    case Instruction::Kind::LoopHead:
-      next = stack[2].toBool() && stack[0].toInt() < stack[1].toInt() ? next : instruction.target;
-      break;
-    case Instruction::Kind::LoopNext:
-      frame[instruction.inputs[0]] = stack[0].toInt() + 1;
-      next = instruction.target;
-      break;
-    default:
-      TORCH_INTERNAL_ASSERT(false, "a plan never stops at a move or a branch");
-  }
-  for (const ValueId id : instruction.inputs) {
-    if (!code_.registers[id].constant && !code_.is_live(id, next)) {
-      frame[id] = c10::IValue();
-    }
-  }
-  for (size_t i = 0; i < instruction.outputs.size(); ++i) {
-    if (code_.registers[instruction.outputs[i]].read) {
-      frame.set(instruction.outputs[i], std::move(stack[i]));
-    }
-  }
-  stack.clear();
-  return next;
+  const std::optional<PrivateGenerator> generator = call.recorder->generator_for(position);
+  const Stopwatch stopwatch(call.recorder->fallback_of(position, reason, call.frame.registers()));
+  return interpreter_.run(call.frame, position);
 }
 
-c10::IValue Executor::run(std::span<c10::IValue> arguments, Recorder* recorder) {
+Position Executor::interpret_trip(Call& call, Position start) {
+  Position position = start;
+  do {
+    position = interpret(call, position, "the trips of its loop have too many shapes to plan each");
+  } while (position < code_.end() && code_.instructions[position].in_loop &&
+           code_.instructions[position].kind != Instruction::Kind::LoopHead);
+  return position;
+}
+
+Position Executor::run_segment(Call& call, Position start) {
+  Frame::Binding& binding = call.frame.binding(start);
+  if (binding.wasted_plans >= kMaxWastedPlans) {
+    return interpret_trip(call, start);
+  }
+  find_plan(call, start, binding);
+  const Plan& plan = *binding.plan;
+  call.frame.run(binding, call.recorder ? call.recorder->steps_of(binding.plan) : std::span<Report::Step>(),
+                 call.interrupts);
+  return plan.end < code_.end() ? interpret(call, plan.end, plan.why_it_ends) : plan.end;
+}
+
+c10::IValue Executor::run(std::span<c10::IValue> arguments, Interrupts& interrupts, Recorder* recorder) {
   std::unique_ptr<Frame> frame = frames_.take();
-  uint64_t hits = 0;
-  const auto give_back =
-      c10::make_scope_exit([&] { frames_.put_back(std::move(frame), recorder ? 0 : 1, recorder ? 0 : hits); });
+  Call call{*frame, interrupts, recorder};
+  const auto give_back = c10::make_scope_exit(
+      [&] { frames_.put_back(std::move(frame), recorder ? 0 : 1, recorder ? 0 : call.plan_hits); });
   for (size_t i = 0; i < arguments.size(); ++i) {
     frame->set(code_.parameters[i], std::move(arguments[i]));
   }
+  const bool plans = !caller_intercepts_operators();
   for (Position position = 0; position < code_.end();) {
-    Frame::Binding& binding = find_plan(*frame, position, hits);
-    frame->run(binding, recorder ? recorder->steps_of(binding.plan) : std::span<Report::Step>());
-    position = binding.plan->end;
-    if (position < code_.end()) {
-      const Stopwatch stopwatch(recorder ? recorder->fallback_of(*binding.plan, frame->registers()) : nullptr);
-      position = interpret(*frame, position);
-    }
+    position = plans ? run_segment(call, position) : interpret(call, position, "the caller intercepts operators");
   }
   return (*frame)[code_.result];
 }

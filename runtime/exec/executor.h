@@ -1,8 +1,8 @@
 #pragma once
 
 #include "runtime/exec/frame_pool.h"
+#include "runtime/exec/interpreter.h"
 #include "runtime/plan/plan_cache.h"
-#include "runtime/plan/weights.h"
 #include "stillrun/options.h"
 
 namespace stillrun {
@@ -16,13 +16,14 @@ class Executor {
       : code_(std::move(code)),
         options_(options),
         weights_(std::move(weights)),
+        interpreter_(code_, *weights_),
         plans_(options.max_plans, options.max_plan_bytes),
         frames_(code_, options.max_idle_arena_bytes) {}
 
   const Code& code() const { return code_; }
 
   /// It moves from the arguments. A call with a recorder counts neither as a call nor as a hit.
-  c10::IValue run(std::span<c10::IValue> arguments, Recorder* recorder = nullptr);
+  c10::IValue run(std::span<c10::IValue> arguments, Interrupts& interrupts, Recorder* recorder = nullptr);
 
   void add_to(Stats& stats) const;
 
@@ -30,14 +31,25 @@ class Executor {
   void trim();
 
  private:
-  Frame::Binding& find_plan(Frame& frame, Position start, uint64_t& hits);
+  /// One call, while it runs.
+  struct Call {
+    Frame& frame;
+    Interrupts& interrupts;
+    Recorder* recorder;
+    uint64_t plan_hits = 0;
+  };
 
-  /// Carries out one instruction on real values, and gives the next position.
-  Position interpret(Frame& frame, Position position) const;
+  /// Each gives the next position.
+  Position run_segment(Call& call, Position start);
+  Position interpret_trip(Call& call, Position start);
+  Position interpret(Call& call, Position position, std::string_view reason);
+
+  void find_plan(Call& call, Position start, Frame::Binding& binding);
 
   Code code_;
   Options options_;
   std::shared_ptr<Weights> weights_;
+  Interpreter interpreter_;
   PlanCache plans_;
   FramePool frames_;
 };

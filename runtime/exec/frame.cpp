@@ -5,9 +5,13 @@
 
 #include "ops/tensor/header.h"
 #include "runtime/exec/stopwatch.h"
+#include "runtime/exec/versions.h"
 
 namespace stillrun {
 namespace {
+
+/// A plan over fewer elements ends within milliseconds, so nothing need interrupt it.
+constexpr double kLongPlanElements = 1 << 18;
 
 template <class T>
 void grow(std::vector<T>& items, size_t count) {
@@ -35,12 +39,6 @@ std::string name_for_profiler(const Plan& plan, uint32_t node) {
 
 }  // namespace
 
-void note_write(const at::Tensor& tensor) {
-  if (!tensor.is_inference()) {
-    tensor.unsafeGetTensorImpl()->bump_version();
-  }
-}
-
 Frame::Frame(const Code& code) : is_touched_(code.registers.size()), bindings_(code.end()) {
   for (const Code::Register& value : code.registers) {
     registers_.push_back(value.constant.value_or(c10::IValue()));
@@ -60,6 +58,9 @@ void Frame::clear() {
     is_touched_[id] = false;
   }
   touched_.clear();
+  for (; !wasteful_.empty(); wasteful_.pop_back()) {
+    wasteful_.back()->wasted_plans = 0;
+  }
   stack.clear();
   allocations_.clear();
   items_.clear();
@@ -70,6 +71,12 @@ Frame::Binding& Frame::binding(Position start) {
     bindings_[start] = std::make_unique<Binding>();
   }
   return *bindings_[start];
+}
+
+void Frame::count_wasted_plan(Binding& binding) {
+  if (binding.wasted_plans++ == 0) {
+    wasteful_.push_back(&binding);
+  }
 }
 
 bool Frame::fits(const Plan& plan, int threads) {
@@ -117,12 +124,16 @@ void Frame::bind_call(Binding& binding) {
 
 /// A steady call takes the form that is not watched, which has no trace of guards, clocks or PyTorch's profiler.
 template <bool kWatched>
-void Frame::evaluate(Binding& binding, std::byte* arena, std::span<Report::Step> steps) {
+void Frame::evaluate(Binding& binding, std::byte* arena, std::span<Report::Step> steps, Interrupts& interrupts) {
   const Plan& plan = *binding.plan;
   void** const values = binding.values.data();
   auto loop = plan.loops.begin();
   int64_t trip = 0;
+  const bool is_long = plan.elements > kLongPlanElements;
   for (uint32_t index = 0; index < plan.nodes.size(); ++index) {
+    if (is_long) {
+      interrupts.poll();
+    }
     if (kWatched && plan.guarded) {
       open_blocks(arena, plan.blocks, plan.layout, index);
     }
@@ -171,10 +182,14 @@ void Frame::store_results(const Results& results) {
         break;
       case Kind::NewTensor:
         items_[id] = make_header(allocations_[item.index], item.spec, item.offset);
+        if (item.sibling != id) {
+          share_version(items_[item.sibling].toTensor(), items_[id].toTensor());
+        }
         break;
       case Kind::ViewOfEntry: {
         const at::Tensor& base = found_[item.index]->toTensor();
         items_[id] = make_header(base.storage(), item.spec, base.storage_offset() + item.offset);
+        share_version(base, items_[id].toTensor());
         break;
       }
     }
@@ -189,7 +204,7 @@ void Frame::store_results(const Results& results) {
   allocations_.clear();
 }
 
-void Frame::run(Binding& binding, std::span<Report::Step> steps) {
+void Frame::run(Binding& binding, std::span<Report::Step> steps, Interrupts& interrupts) {
   const Plan& plan = *binding.plan;
   if (!plan.nodes.empty() || !plan.allocations.empty()) {
     std::byte* const arena = arena_.realize(plan.layout);
@@ -198,7 +213,7 @@ void Frame::run(Binding& binding, std::span<Report::Step> steps) {
     }
     bind_call(binding);
     const bool watched = plan.guarded || !steps.empty() || at::hasCallbacks();
-    watched ? evaluate<true>(binding, arena, steps) : evaluate<false>(binding, arena, steps);
+    watched ? evaluate<true>(binding, arena, steps, interrupts) : evaluate<false>(binding, arena, steps, interrupts);
     binding.bound = true;
   }
   store_results(plan.results);

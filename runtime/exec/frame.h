@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/exec/arena.h"
+#include "runtime/exec/interrupts.h"
 #include "runtime/plan/plan.h"
 #include "stillrun/report.h"
 
@@ -16,6 +17,7 @@ class Frame {
     bool bound = false;                ///< `values` belongs to the plan, and no loop was left half way.
     std::vector<void*> values;
     std::vector<at::Tensor> headers;
+    int wasted_plans = 0;  ///< In this call. See `count_wasted_plan`.
   };
 
   explicit Frame(const Code& code);
@@ -29,11 +31,14 @@ class Frame {
 
   Binding& binding(Position start);
 
+  /// Notes that the binding's plan took longer to make than its work would have taken the interpreter.
+  void count_wasted_plan(Binding& binding);
+
   /// Whether the plan's signature fits the registers. `run` must follow a success at once.
   bool fits(const Plan& plan, int threads);
 
   /// Runs the binding's plan, and stores its results in the registers. Any `steps` get the time of each node.
-  void run(Binding& binding, std::span<Report::Step> steps);
+  void run(Binding& binding, std::span<Report::Step> steps, Interrupts& interrupts);
 
   size_t arena_bytes() const { return arena_.capacity(); }
 
@@ -44,13 +49,14 @@ class Frame {
   void bind(Binding& binding, std::byte* arena);
   void bind_call(Binding& binding);
   template <bool kWatched>
-  void evaluate(Binding& binding, std::byte* arena, std::span<Report::Step> steps);
+  void evaluate(Binding& binding, std::byte* arena, std::span<Report::Step> steps, Interrupts& interrupts);
   void store_results(const Results& results);
 
   std::vector<c10::IValue> registers_;
   std::vector<ValueId> touched_;
   std::vector<uint8_t> is_touched_;
   std::vector<std::unique_ptr<Binding>> bindings_;  // By position.
+  std::vector<Binding*> wasteful_;
   Arena arena_;
 
   // Used within one segment, and kept for their capacity.
@@ -65,8 +71,5 @@ class Frame {
   std::vector<c10::Storage> allocations_;
   std::vector<c10::IValue> items_;
 };
-
-/// Lets autograd notice that a tensor was written.
-void note_write(const at::Tensor& tensor);
 
 }  // namespace stillrun

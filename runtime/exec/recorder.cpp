@@ -42,7 +42,7 @@ bool works_on_tensors(const Instruction& cut, const c10::IValue* registers) {
   if (!cut.op) {
     return false;
   }
-  const c10::FunctionSchema* schema = cut.op->schema;
+  const c10::FunctionSchema* schema = cut.op->schema.get();
   if (cut.op->reads_no_data && (!schema || !holds_tensors(schema->arguments()[0].type()))) {
     return false;
   }
@@ -97,14 +97,19 @@ std::span<Report::Step> Recorder::steps_of(const std::shared_ptr<const Plan>& pl
   return std::span(report_.steps).subspan(first->second, plan->nodes.size());
 }
 
-Report::Step* Recorder::fallback_of(const Plan& plan, const c10::IValue* registers) {
-  const Instruction& cut = code_.instructions[plan.end];
+std::optional<PrivateGenerator> Recorder::generator_for(Position position) const {
+  const ops::Operator* op = code_.instructions[position].op.get();
+  return op && !op->pure ? std::optional<PrivateGenerator>(generator_) : std::nullopt;
+}
+
+Report::Step* Recorder::fallback_of(Position position, std::string_view reason, const c10::IValue* registers) {
+  const Instruction& cut = code_.instructions[position];
   if (!works_on_tensors(cut, registers)) {
     return nullptr;
   }
-  const auto [index, added] = fallbacks_.emplace(plan.end, report_.steps.size());
+  const auto [index, added] = fallbacks_.emplace(position, report_.steps.size());
   if (added) {
-    Report::Step& step = report_.steps.emplace_back(Report::Step{.kernel = "fallback", .reason = plan.why_it_ends});
+    Report::Step& step = report_.steps.emplace_back(Report::Step{.kernel = "fallback", .reason = std::string(reason)});
     credit(step, *cut.op);
     add_once(report_.fallback_ops, *cut.op);
     for (const ValueId id : cut.inputs) {

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "runtime/plan/plan.h"
+#include "runtime/private_generator.h"
 #include "stillrun/report.h"
 
 namespace stillrun {
@@ -16,10 +17,11 @@ class Recorder {
   /// For a plan that is about to run: a step for each node. They stay valid until the next call.
   std::span<Report::Step> steps_of(const std::shared_ptr<const Plan>& plan);
 
-  /// For the instruction at which the plan ends, given its inputs. Null unless it works on tensors.
-  Report::Step* fallback_of(const Plan& plan, const c10::IValue* registers);
+  /// For an instruction that is about to be interpreted, given its inputs. Null unless it works on tensors.
+  Report::Step* fallback_of(Position position, std::string_view reason, const c10::IValue* registers);
 
-  bool saw_fallback() const { return !fallbacks_.empty(); }
+  /// Keeps that instruction from the caller's random numbers, if it may draw any.
+  std::optional<PrivateGenerator> generator_for(Position position) const;
 
   /// The times become the mean of so many calls. With 0, they are left out.
   Report finish(int64_t timed_calls);
@@ -29,6 +31,7 @@ class Recorder {
 
   const Code& code_;
   Report report_;
+  at::Generator generator_ = PrivateGenerator::copy_of_default();
   std::unordered_map<std::shared_ptr<const Plan>, size_t> first_steps_;
   std::unordered_map<Position, size_t> fallbacks_;
 };

@@ -72,7 +72,8 @@ class Flattener {
     append(body);
     emit({Kind::Move, body.results, rebound});
     const Position next = emit({Kind::LoopNext, {counter}, {}, head});
-    for (Position position = head; position < next; ++position) {
+    for (Position position = head; position <= next; ++position) {
+      code_.instructions[position].in_loop = true;
       for (const ValueId id : code_.instructions[position].inputs) {
         if (code_.registers[id].defined <= head) {
           code_.registers[id].last_read = next;  // The next trip reads it again.

@@ -24,6 +24,7 @@ struct Instruction {
   Position target = 0;
   std::shared_ptr<const ops::Operator> op;
   std::string attribute;
+  bool in_loop = false;  ///< It lies from the head of a loop to its LoopNext.
 };
 
 /// A graph with its blocks laid end to end, so that a segment can start at any position. Values are registers.

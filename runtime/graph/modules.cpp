@@ -1,12 +1,8 @@
-// Where modules come from and go to: memory, archives, functions and source text.
+// Makes modules of other modules, of functions and of source text.
 
-#include <caffe2/serialize/inline_container.h>
 #include <torch/csrc/jit/api/module.h>
-#include <torch/csrc/jit/frontend/error_report.h>
 #include <torch/csrc/jit/frontend/resolver.h>
 #include <torch/csrc/jit/passes/inliner.h>
-#include <torch/csrc/jit/serialization/export.h>
-#include <torch/csrc/jit/serialization/import.h>
 
 #include "runtime/graph/deep_copy.h"
 #include "runtime/graph/torchscript.h"
@@ -16,24 +12,6 @@ namespace stillrun {
 namespace {
 
 namespace jit = torch::jit;
-
-/// Runs `read`, and puts any error in terms of the file.
-template <class Read>
-auto reading(const std::string& name, const Read& read) {
-  const auto refuse = [&](const std::string& cause) {
-    return c10::Error(c10::str("stillrun: cannot load ", name,
-                               ": it is truncated, or not an archive that stillrun or torch.jit.save wrote. ", cause));
-  };
-  try {
-    return read();
-  } catch (const jit::ErrorReport& error) {
-    TORCH_CHECK(false, "stillrun: cannot load ", name, ": its code does not compile. ", error.what());
-  } catch (const c10::Error& error) {
-    throw refuse(error.msg());
-  } catch (const std::exception& error) {
-    throw refuse(error.what());
-  }
-}
 
 /// The graph takes `self` first, which the schema leaves out.
 void add_method(const jit::Module& module, const std::shared_ptr<jit::Graph>& graph,
@@ -62,36 +40,8 @@ struct OperatorNamespaces : jit::Resolver {
 }  // namespace
 
 ObjectPtr copy_module(const jit::Module& module) {
-  const InferenceModes modes;
+  const OwnModes modes;
   return DeepCopy()(module._ivalue()).toObject();
-}
-
-void read_extra_files(std::istream& archive, const std::string& name, ExtraFiles& files) {
-  reading(name, [&] {
-    caffe2::serialize::PyTorchStreamReader reader(&archive);
-    for (auto& [file, text] : files) {
-      if (reader.hasRecord("extra/" + file)) {
-        const auto [data, size] = reader.getRecord("extra/" + file);
-        text.assign(static_cast<const char*>(data.get()), size);
-      }
-    }
-  });
-}
-
-ObjectPtr load_module(std::istream& archive, const std::string& name) {
-  const InferenceModes modes;
-  return reading(name, [&] { return jit::load(archive, c10::Device(c10::kCPU))._ivalue(); });
-}
-
-void save_module(const ObjectPtr& module, std::ostream& archive, const ExtraFiles& files) {
-  // TorchScript ends the process if a write fails while it closes the archive, so it is never told of a failure.
-  jit::ExportModule(
-      jit::Module(module),
-      [&](const void* data, size_t size) {
-        archive.write(static_cast<const char*>(data), static_cast<std::streamsize>(size));
-        return size;
-      },
-      files);
 }
 
 ObjectPtr module_calling(jit::Function& function) {

@@ -27,6 +27,9 @@ void for_each_child(const c10::IValue& value, const Visit& visit) {
   }
 }
 
+/// Whether a container holds more than `limit` items, nested ones included. It looks at no more than that.
+bool has_more_items(const c10::IValue& value, int64_t limit);
+
 /// At any depth. It does not look inside objects.
 template <class Visit>
 void for_each_tensor(const c10::IValue& value, const Visit& visit) {

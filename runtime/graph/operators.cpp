@@ -1,11 +1,14 @@
 #include "runtime/graph/operators.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/jit/ir/ir.h>
 #include <torch/csrc/jit/runtime/interpreter.h>
 #include <torch/csrc/jit/runtime/jit_exception.h>
 
 #include "runtime/graph/deep_copy.h"
+#include "runtime/graph/graph.h"
 #include "runtime/graph/origin.h"
+#include "runtime/private_generator.h"
 
 namespace stillrun {
 namespace {
@@ -104,9 +107,53 @@ void check_divisor(const Stack& stack) {
               "stillrun: an integer division overflows 64 bits");
 }
 
+bool is_builtin(const jit::Node* node) {
+  return node->kind().is_aten() || node->kind().is_prim();
+}
+
+/// A library may withdraw its operator or define it anew, and a handle would then call whatever took its memory.
+Run by_name(const c10::FunctionSchema& schema) {
+  return [schema](Stack& stack) {
+    const std::optional<c10::OperatorHandle> op = c10::Dispatcher::singleton().findSchema(schema.operator_name());
+    TORCH_CHECK(op, "stillrun: the model calls ", schema.operator_name(), ", which is no longer registered");
+    TORCH_CHECK(op->schema() == schema, "stillrun: the model calls ", schema, ", which has since become ", op->schema(),
+                ". Compile the model again");
+    op->callBoxed(stack);
+  };
+}
+
+/// A variadic operator with a fixed implementation pops a count of its inputs, and one that was made for its node does
+/// not. Some leave their inputs below their results.
+Run variadic(jit::Node* node) {
+  return [operation = node->getOperation(), takes_count = node->getOperator().hasOperation(),
+          results = std::ssize(node->outputs())](Stack& stack) mutable {
+    if (takes_count) {
+      stack.emplace_back(std::ssize(stack));
+    }
+    operation(stack);
+    TORCH_INTERNAL_ASSERT(std::ssize(stack) >= results);
+    stack.erase(stack.begin(), stack.end() - results);
+  };
+}
+
+/// Why the node can never run in a compiled model, or null.
+const char* refusal_of(const jit::Node* node) {
+  const std::string_view name = node->kind().toQualString();
+  if (name == "aten::grad" || name == "aten::backward" || name == "aten::get_gradients") {
+    return "needs autograd, but a compiled model computes no gradients. Compile only the part that needs none";
+  }
+  return name == "prim::IgnoredPythonOp" ? "stands for a Python function that was left out of the script" : nullptr;
+}
+
 Run registered(jit::Node* node) {
   if (node->kind() == prim::RaiseException) {
     return raise_exception;
+  }
+  if (node->getOperator().isC10Op() && !is_builtin(node)) {
+    return by_name(node->schema());
+  }
+  if (node->schema().is_vararg()) {
+    return variadic(node);
   }
   jit::Operation operation = node->getOperation();
   if (divides_integers(node)) {
@@ -115,13 +162,13 @@ Run registered(jit::Node* node) {
       operation(stack);
     };
   }
-  if (!node->schema().is_vararg()) {
-    return [operation](Stack& stack) mutable { operation(stack); };
+  if (node->kind() == c10::aten::manual_seed && node->inputs().size() == 1) {
+    return [operation](Stack& stack) mutable {
+      PrivateGenerator* own = PrivateGenerator::current();
+      own ? own->generator().set_current_seed(jit::pop(stack).toInt()) : operation(stack);
+    };
   }
-  return [operation, count = static_cast<int64_t>(node->inputs().size())](Stack& stack) mutable {
-    stack.emplace_back(count);
-    operation(stack);
-  };
+  return [operation](Stack& stack) mutable { operation(stack); };
 }
 
 /// Reads what a registered operator may do from its schema.
@@ -129,9 +176,11 @@ void describe(jit::Node* node, ops::Operator& op) {
   const jit::Operator& source = node->getOperator();
   const c10::FunctionSchema& schema = source.schema();
   const std::string_view name = node->kind().toUnqualString();
-  const bool builtin = node->kind().is_aten() || node->kind().is_prim();
+  const bool builtin = is_builtin(node);
   const bool unknown = source.aliasAnalysisKind() == c10::AliasAnalysisKind::CONSERVATIVE;
-  op.schema = &schema;
+  // TorchScript's own schemas live for ever, and need no copy.
+  op.schema = builtin ? std::shared_ptr<const c10::FunctionSchema>(std::shared_ptr<void>(), &schema)
+                      : std::make_shared<const c10::FunctionSchema>(schema);
   for (size_t i = 0; i < op.access.size(); ++i) {
     const c10::AliasInfo* alias = i < schema.arguments().size() ? schema.arguments()[i].alias_info() : nullptr;
     op.access[i].written = alias ? alias->isWrite() : unknown && !builtin;
@@ -141,6 +190,19 @@ void describe(jit::Node* node, ops::Operator& op) {
             !name.starts_with("is_autocast") && !name.starts_with("get_") && name != "is_grad_enabled" &&
             std::ranges::none_of(op.access, &ops::Operator::Access::written) &&
             !schema.argumentIndexWithName("running_mean");
+}
+
+/// Eager answers a question such as `x.dim()` without the dispatcher, and modes and transforms have no answer to it.
+void ask_tensor_directly(jit::Node* node, ops::Operator& op) {
+  if (!op.reads_no_data || !op.schema || node->outputs().size() != 1 || holds_tensors(node->output()->type())) {
+    return;
+  }
+  const auto handle = c10::Dispatcher::singleton().findSchema(op.schema->operator_name());
+  if (handle && handle->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
+    op.run = [handle = *handle](Stack& stack) {
+      handle.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, stack);
+    };
+  }
 }
 
 OperatorPtr own_operator(const char* name, size_t inputs, ops::Operator::Access access, Run run) {
@@ -159,8 +221,11 @@ OperatorPtr operator_of(jit::Node* node) {
   };
   op->access.assign(node->inputs().size(), {.aliased = true});
   op->run = structural(node);
+  op->refusal = refusal_of(node);
   if (op->run) {
     op->pure = true;
+  } else if (op->refusal) {
+    op->run = [self = op.get()](Stack& /*stack*/) { TORCH_CHECK(false, "stillrun: ", self->explain_refusal()); };
   } else if (const jit::Operator* source = node->maybeOperator();
              source && node->kind() != prim::PythonOp && node->kind() != c10::aten::warn &&
              node->kind() != c10::aten::wait && node->blocks().empty()) {
@@ -173,6 +238,7 @@ OperatorPtr operator_of(jit::Node* node) {
     op->access.assign(node->inputs().size(), {.written = !reads_only, .aliased = true});
   }
   ops::attach_rule(*op);
+  ask_tensor_directly(node, *op);
   return op;
 }
 

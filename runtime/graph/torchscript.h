@@ -2,6 +2,8 @@
 
 // TorchScript's modules and their methods. The heavy headers of `torch::jit` stay behind this one.
 
+#include <c10/util/FunctionRef.h>
+
 #include <iosfwd>
 #include <map>
 #include <span>
@@ -17,7 +19,7 @@ namespace stillrun {
 
 /// Each gives a module that shares nothing with its source.
 ObjectPtr copy_module(const torch::jit::Module& module);
-ObjectPtr load_module(std::istream& archive, const std::string& name);  ///< Errors call the archive `name`.
+ObjectPtr load_module(std::istream& archive);
 ObjectPtr module_calling(torch::jit::Function& function);
 
 /// A module with these attributes and the methods in `source`, where `_NAMESPACE.name` is an operator. It has a copy
@@ -28,10 +30,13 @@ ObjectPtr define_module(const std::string& source, const std::map<std::string, c
 using ExtraFiles = std::unordered_map<std::string, std::string>;
 
 /// Replaces the text of each of `files` that the archive holds.
-void read_extra_files(std::istream& archive, const std::string& name, ExtraFiles& files);
+void read_extra_files(std::istream& archive, ExtraFiles& files);
 
-/// A failure to write shows in the state of the stream alone.
-void save_module(const ObjectPtr& module, std::ostream& archive, const ExtraFiles& files);
+/// Takes the next bytes of an archive, or throws.
+using Sink = c10::function_ref<void(std::string_view)>;
+
+/// Refuses a module that holds what an archive cannot give back.
+void save_module(const ObjectPtr& module, Sink sink, const ExtraFiles& files);
 
 /// A module with a method for each schema, which is `callee.call(name, arguments)`.
 ObjectPtr module_forwarding_to(const c10::IValue& callee, std::span<const c10::FunctionSchema> schemas);

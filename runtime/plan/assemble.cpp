@@ -1,6 +1,7 @@
 #include "runtime/plan/assemble.h"
 
-#include "ops/lower.h"
+#include "ops/steps/contraction.h"
+#include "ops/steps/loop.h"
 #include "runtime/plan/passes/passes.h"
 
 namespace stillrun {
@@ -35,7 +36,11 @@ Plan::Description describe(const Step& step) {
 class Assembler {
  public:
   Assembler(const ops::Trace& trace, const Boundary& boundary, Weights& weights, Plan& plan)
-      : trace_(trace), weights_(weights), plan_(plan), bases_(trace.buffers.size(), kUnseen) {
+      : trace_(trace),
+        weights_(weights),
+        plan_(plan),
+        lowering_{trace, {.threads = plan.signature.threads}},
+        bases_(trace.buffers.size(), kUnseen) {
     for (uint32_t i = 0; i < boundary.size(); ++i) {
       bases_[boundary[i]] = i;
     }
@@ -54,6 +59,7 @@ class Assembler {
     for (const Step& step : trace_.steps) {
       add_node(step);
     }
+    plan_.header_count = lowering_.headers;
     for (Lifetime& block : plan_.blocks) {
       block.bytes += plan_.guarded ? kAlignment : 0;
     }
@@ -126,17 +132,21 @@ class Assembler {
 
   void add_node(const Step& step) {
     const auto index = static_cast<uint32_t>(plan_.nodes.size());
-    kernels::KernelPtr kernel = ops::lower(step, trace_, {.threads = plan_.signature.threads}, plan_.header_count);
+    kernels::KernelPtr kernel = step.work->lower(step, lowering_);
     if (!kernel) {
       if (const auto* begin = step.as<ops::LoopBegin>()) {
         plan_.loops.push_back({.begin = index, .trips = begin->trips});
       }
+      trips_ = step.as<ops::LoopBegin>() ? plan_.loops.back().trips : 1;
       plan_.loops.back().end = index;
       plan_.nodes.emplace_back();
       plan_.descriptions.emplace_back();
       return;
     }
 
+    for (const TensorView* view : step.views()) {
+      plan_.elements += static_cast<double>(view->numel()) * static_cast<double>(trips_);
+    }
     c10::SmallVector<ValueIndex, 8> inputs;
     const bool packs = kernel->packing().has_value();
     for (const TensorView& view : step.inputs) {
@@ -159,8 +169,10 @@ class Assembler {
   const ops::Trace& trace_;
   Weights& weights_;
   Plan& plan_;
+  ops::Lowering lowering_;
   std::vector<uint32_t> bases_;  // Of each buffer: its block, or its place in the boundary.
   std::vector<Lifetime> lifetimes_;
+  int64_t trips_ = 1;  // Of the step being added.
 };
 
 }  // namespace

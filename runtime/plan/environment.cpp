@@ -8,6 +8,11 @@ namespace {
 using Leaf = Signature::Leaf;
 using Item = Results::Item;
 
+/// A signature describes no container with more items, since matching it takes time in proportion to them. On each trip
+/// of a loop over that very container, the time would grow with their square.
+constexpr int64_t kMaxItems = 2048;
+constexpr int64_t kMaxItemsOnEachTrip = 64;
+
 bool is_number(const c10::IValue& value) {
   return value.isInt() || value.isDouble();
 }
@@ -20,14 +25,15 @@ const void* identity(const c10::IValue& value) {
   return value.isTensor() ? value.toTensor().unsafeGetTensorImpl() : value.internalToPointer();
 }
 
-/// Whether a signature can describe the value. Numbers count only if plans are to depend on them.
-bool is_describable(const c10::IValue& value, bool steers, int depth = 0) {
+/// Whether a signature can describe the value. Numbers and strings count only if plans are to depend on them.
+bool is_describable(const c10::IValue& value, bool steers, bool pins_strings, int depth = 0) {
   if (!is_container(value)) {
-    return is_plannable(value) || value.isNone() || value.isBool() || value.isString() || value.isDevice() ||
-           (steers && is_number(value));
+    return is_plannable(value) || value.isNone() || value.isBool() || value.isDevice() ||
+           (pins_strings && value.isString()) || (steers && is_number(value));
   }
   bool all = depth < kMaxNesting && !(value.isGenericDict() && holds_tensors(value.toGenericDict().keyType()));
-  for_each_child(value, [&](const c10::IValue& child) { all = all && is_describable(child, steers, depth + 1); });
+  for_each_child(
+      value, [&](const c10::IValue& child) { all = all && is_describable(child, steers, pins_strings, depth + 1); });
   return all;
 }
 
@@ -74,7 +80,10 @@ c10::IValue Environment::stand_in(IndexTable::Id id, const c10::IValue& value, b
 
 std::optional<c10::IValue> Environment::enter(const Source& source, bool steers, Numbers numbers) {
   const c10::IValue& value = source.in(registers_);
-  const bool known = is_describable(value, steers);
+  const int64_t most_items = runs_on_each_trip ? kMaxItemsOnEachTrip : kMaxItems;
+  const bool is_long = has_more_items(value, most_items);
+  // A string that a trip reads is often one of a dict's keys, and would need a plan for each.
+  const bool known = !is_long && is_describable(value, steers, /*pins_strings=*/!runs_on_each_trip);
   const bool usable = known || (numbers == Numbers::AsTensors && is_number(value));
   const auto key = std::tuple(static_cast<const void*>(source.object.get()), source.index, known);
   if (const auto found = stand_ins_.find(key); usable && found != stand_ins_.end()) {
@@ -91,7 +100,8 @@ std::optional<c10::IValue> Environment::enter(const Source& source, bool steers,
     sources_.push_back(source.index);
   }
   if (!usable) {
-    signature_.leaves.push_back({root, Leaf::Kind::Opaque});
+    signature_.leaves.push_back(
+        {.id = root, .kind = is_long ? Leaf::Kind::Long : Leaf::Kind::Opaque, .value = most_items});
     return std::nullopt;
   }
   for (auto id = static_cast<IndexTable::Id>(values.size()); id-- > root;) {
@@ -106,7 +116,7 @@ std::optional<c10::IValue> Environment::enter(const Source& source, bool steers,
   return stand_ins_[key] = values[root];
 }
 
-Item Environment::describe(const at::Tensor& tensor, Plan& plan, Boundary& boundary) {
+Item Environment::describe(IndexTable::Id id, const at::Tensor& tensor, Plan& plan, Boundary& boundary) {
   if (!is_plain(tensor)) {
     return {.kind = Item::Kind::Constant, .value = tensor};
   }
@@ -118,13 +128,14 @@ Item Environment::describe(const at::Tensor& tensor, Plan& plan, Boundary& bound
   if (buffer.kind == ops::Buffer::Kind::Argument) {
     return {Item::Kind::ViewOfEntry, arguments_.at(view.buffer), view, view.offset};
   }
-  const auto [allocation, added] = allocations_.emplace(view.buffer, static_cast<uint32_t>(plan.allocations.size()));
+  const auto [allocation, added] =
+      allocations_.emplace(view.buffer, std::pair(static_cast<uint32_t>(plan.allocations.size()), id));
   if (added) {
     buffer.kind = ops::Buffer::Kind::Result;
     plan.allocations.push_back(buffer.bytes);
     boundary.push_back(view.buffer);
   }
-  return {Item::Kind::NewTensor, allocation->second, view, view.offset};
+  return {Item::Kind::NewTensor, allocation->second.first, view, view.offset, {}, allocation->second.second};
 }
 
 void Environment::add_result(ValueId id, const c10::IValue& value, Plan& plan, Boundary& boundary) {
@@ -137,7 +148,7 @@ void Environment::add_result(ValueId id, const c10::IValue& value, Plan& plan, B
     } else if (const auto [first, added] = described_.emplace(identity(part), item); !added) {
       results.items.push_back({Item::Kind::Repeated, first->second});
     } else {
-      results.items.push_back(part.isTensor() ? describe(part.toTensor(), plan, boundary) : Item());
+      results.items.push_back(part.isTensor() ? describe(item, part.toTensor(), plan, boundary) : Item());
     }
     return results.items.back().kind == Item::Kind::Container;
   });

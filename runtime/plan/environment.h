@@ -20,6 +20,10 @@ class Environment {
 
   ops::Builder& builder() { return builder_; }
 
+  /// The instruction being traced lies in a loop whose trips run one at a time, each with its own look at the
+  /// signature.
+  bool runs_on_each_trip = false;
+
   Slot slot(ValueId id) const;
   void set(ValueId id, Slot slot) { slots_[id] = std::move(slot); }
   void forget(ValueId id) { slots_.erase(id); }
@@ -45,7 +49,7 @@ class Environment {
  private:
   std::optional<c10::IValue> enter(const Source& source, bool steers, Numbers numbers);
   c10::IValue stand_in(IndexTable::Id id, const c10::IValue& value, bool pinned);
-  Results::Item describe(const at::Tensor& tensor, Plan& plan, Boundary& boundary);
+  Results::Item describe(IndexTable::Id id, const at::Tensor& tensor, Plan& plan, Boundary& boundary);
   void add_result(ValueId id, const c10::IValue& value, Plan& plan, Boundary& boundary);
 
   const Code& code_;
@@ -60,7 +64,7 @@ class Environment {
   std::map<BufferId, IndexTable::Id> arguments_;
   std::vector<ValueId> sources_;
   ska::flat_hash_map<const void*, IndexTable::Id> described_;  // The first item of the results for each object.
-  ska::flat_hash_map<BufferId, uint32_t> allocations_;
+  ska::flat_hash_map<BufferId, std::pair<uint32_t, IndexTable::Id>> allocations_;  // Each with its first item.
 };
 
 }  // namespace stillrun

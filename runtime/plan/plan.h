@@ -26,6 +26,7 @@ struct Results {
     TensorSpec spec;
     int64_t offset = 0;
     c10::IValue value;
+    IndexTable::Id sibling = 0;  ///< Of a new tensor: the first item on its allocation.
   };
 
   IndexTable table;
@@ -73,6 +74,7 @@ struct Plan {
 
   std::vector<ProcessedNode> nodes;
   std::vector<Loop> loops;
+  double elements = 0;  ///< That the nodes read and write over all trips: a rough measure of their work.
   std::vector<Argument> arguments;
   std::vector<size_t> allocations;  ///< The bytes of each storage that outlives the segment.
 

@@ -11,16 +11,6 @@ namespace {
 /// A step has at most 7 entries in the value table.
 constexpr size_t kMostSteps = UINT16_MAX / 7;
 
-/// The fallback reads the weights that a plan hands on, and those of the instruction at which it ends.
-void keep_weights_that_leave(const Plan& plan, const Code& code, Weights& weights) {
-  for (const Results::Item& item : plan.results.items) {
-    weights.keep(item.value);
-  }
-  for (const ValueId id : plan.end < code.end() ? code.instructions[plan.end].inputs : Values()) {
-    weights.keep(code.registers[id].constant.value_or(c10::IValue()));
-  }
-}
-
 /// Null if the plan would be too large.
 std::shared_ptr<const Plan> try_plan(const Code& code, Position start, const c10::IValue* registers, int threads,
                                      const Options& options, Weights& weights, bool rolls_loops) {
@@ -29,8 +19,7 @@ std::shared_ptr<const Plan> try_plan(const Code& code, Position start, const c10
   plan->guarded = options.debug;
 
   Environment environment(code, registers, plan->signature);
-  const bool blas_only = options.linear == Linear::Blas;
-  Tracer tracer(code, environment, weights, blas_only, threads, rolls_loops);
+  Tracer tracer(code, environment, weights, options.linear == Linear::Blas, rolls_loops);
   plan->end = tracer.run(start);
   plan->why_it_ends = tracer.reason();
   const Boundary boundary = environment.close(plan->end, *plan);
@@ -38,10 +27,12 @@ std::shared_ptr<const Plan> try_plan(const Code& code, Position start, const c10
   if (rolls_loops && trace.steps.size() > kMostSteps) {
     return nullptr;
   }
-  optimize(trace, blas_only);
+  optimize(trace, options);
   environment.record_sharing();
   assemble(trace, boundary, weights, *plan);
-  keep_weights_that_leave(*plan, code, weights);
+  for (const Results::Item& item : plan->results.items) {
+    weights.keep(item.value);  // The fallback reads the weights that a plan hands on.
+  }
   return plan;
 }
 

@@ -46,9 +46,9 @@ int64_t Tracer::slope(ValueId id) const {
 bool Tracer::follow_counter(const Instruction& instruction, ops::Stack& stack) {
   const std::string_view name = instruction.op->name.toUnqualString();
   const auto slope_of = [&](size_t input) { return slope(instruction.inputs[input]); };
-  if (name == "select" && slope_of(1) == 0) {
+  if (name == "select" && stack[0].isTensor() && stack[1].isInt() && slope_of(1) == 0) {
     const at::Tensor whole = stack[0].toTensor();
-    const int64_t axis = stack[1].toInt();
+    const int64_t axis = Shape(whole.sizes()).axis(stack[1].toInt());
     check_range(stack[2].toInt(), slope_of(2), rolled_->trips, whole.size(axis));
     instruction.op->run(stack);
     stack[0] = builder_.advancing(stack[0].toTensor(), slope_of(2) * whole.stride(axis));
@@ -58,6 +58,7 @@ bool Tracer::follow_counter(const Instruction& instruction, ops::Stack& stack) {
     const c10::ArrayRef<c10::IValue> items = stack[0].toListRef();
     check_range(stack[1].toInt(), slope_of(1), rolled_->trips, std::ssize(items));
     const int64_t first = stack[1].toInt() + (stack[1].toInt() < 0 ? std::ssize(items) : 0);
+    require(std::ranges::all_of(items, is_plannable), "a list's tensors are not all dense");
     const auto item = [&](int64_t trip) { return builder_.read(items[first + trip * slope_of(1)].toTensor()); };
     TensorView expected = item(0);
     const int64_t step = item(1).offset - expected.offset;
@@ -84,7 +85,7 @@ bool Tracer::follow_counter(const Instruction& instruction, ops::Stack& stack) {
     result = slope_of(1) + checked_product(slope_of(0), stack[2].toInt());
   }
   rolled_->slopes[instruction.outputs[0]] = checked_product(result, 1);
-  instruction.op->run(stack);
+  ops::decline_if_refused([&] { instruction.op->run(stack); });
   return true;
 }
 
@@ -93,8 +94,8 @@ bool Tracer::apply_in_loop(const Instruction& instruction, ops::Stack& stack) {
   for (const ValueId id : instruction.outputs) {
     rolled_->slopes.erase(id);
   }
-  if (edits_container(op) && std::ranges::find(rolled_->local_lists, stack[0].internalToPointer(),
-                                               &c10::IValue::internalToPointer) == rolled_->local_lists.end()) {
+  if (op.edits_container() && std::ranges::find(rolled_->local_lists, stack[0].internalToPointer(),
+                                                &c10::IValue::internalToPointer) == rolled_->local_lists.end()) {
     require(op.name == c10::aten::append && environment_.owns(stack[0]) && stack[1].isTensor(),
             "the body edits a container other than by appending a tensor");
     rolled_->appends.emplace_back(stack[0], stack[1].toTensor());
@@ -164,6 +165,7 @@ void Tracer::trace_body(Position head, int64_t trips) {
               "the loop carries a changing value that is no tensor");
       continue;
     }
+    require(next.isTensor(), "the loop carries a tensor that may become None");
     const at::Tensor& tensor = next.toTensor();
     const TensorView home = builder_.read(carried[i].toTensor());
     require(is_plannable(next) && is_whole(tensor), "a trip hands on only a part of a tensor");
@@ -183,6 +185,7 @@ void Tracer::trace_body(Position head, int64_t trips) {
     require(std::ranges::count_if(rolled_->appends,
                                   [&](const auto& other) { return other.second.is_alias_of(tensor); }) == 1,
             "the body appends one storage twice");
+    require(is_plain(tensor), "the body appends a tensor that is not dense");
     const TensorView made =
         require_value(builder_.made_in_loop(tensor), "the body appends a tensor that it did not make");
     TensorView store = trace.allocate(contiguous_spec(made.dtype, {trips, made.numel()})).select(0, 0);
@@ -224,20 +227,11 @@ bool Tracer::roll(Position head, int64_t trips) {
   c10::SmallVector<Environment::Slot, 4> before;
   for (const ValueId id : carried) {
     before.push_back(environment_.slot(id));
-    // Reading may move a storage to another buffer, which must not be undone with the loop.
-    if (const auto value = environment_.read(id); value && is_plannable(*value)) {
-      builder_.read(value->toTensor());
-    }
   }
-  const size_t first_step = builder_.trace.steps.size();
   const size_t unrolled = unrolled_;
-  bool done = true;
-  try {
-    builder_.current = nullptr;
-    trace_body(head, trips);
-  } catch (const std::exception&) {
-    done = false;
-    builder_.abandon_loop(first_step);
+  builder_.current = nullptr;
+  const bool done = !builder_.attempt([&] { trace_body(head, trips); });
+  if (!done) {
     unrolled_ = unrolled;
     for (size_t i = 0; i < carried.size(); ++i) {
       environment_.set(carried[i], std::move(before[i]));

@@ -29,6 +29,8 @@ bool holds(const Signature::Leaf& leaf, const c10::IValue& value) {
       return leaf.value.isInt() ? value.isInt() : value.isDouble();
     case Signature::Leaf::Kind::Opaque:
       return !value.isNone() && !is_plannable(value);
+    case Signature::Leaf::Kind::Long:
+      return has_more_items(value, leaf.value.toInt());
   }
   return false;
 }

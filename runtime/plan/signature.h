@@ -24,6 +24,7 @@ struct Signature {
       Value,   ///< Identical to this value.
       Number,  ///< An int if this value is one, and else a float.
       Opaque,  ///< Neither None nor a plain tensor. Only the fallback touches it.
+      Long,    ///< A container with more items than this value. Only the fallback touches it.
     };
 
     IndexTable::Id id = 0;

@@ -40,6 +40,7 @@ bool has_odd_tensor(const c10::IValue& value) {
 }  // namespace
 
 Position Tracer::run(Position position) {
+  starts_in_loop_ = position < code_.end() && code_.instructions[position].in_loop;
   while (position < code_.end()) {
     const std::optional<Position> next = advance(position);
     if (!next) {
@@ -52,6 +53,7 @@ Position Tracer::run(Position position) {
 
 std::optional<Position> Tracer::advance(Position position) {
   const Instruction& instruction = code_.instructions[position];
+  environment_.runs_on_each_trip = starts_in_loop_ && instruction.in_loop;
   const auto next_if = [&](bool done) { return done ? std::optional(position + 1) : std::nullopt; };
   switch (instruction.kind) {
     case Kind::Call:
@@ -139,7 +141,7 @@ bool Tracer::call(const Instruction& instruction) {
     return decline(kNoRule);
   }
   // Reading a list from outside only to decline an edit would cost a plan for each of its lengths.
-  if (edits_container(op) && std::holds_alternative<Source>(environment_.slot(instruction.inputs[0]))) {
+  if (op.edits_container() && std::holds_alternative<Source>(environment_.slot(instruction.inputs[0]))) {
     return decline(kEditsContainer);
   }
   ops::Stack stack;
@@ -149,23 +151,22 @@ bool Tracer::call(const Instruction& instruction) {
     std::optional<c10::IValue> value =
         environment_.read(id, is_operand ? Environment::Numbers::AsTensors : Environment::Numbers::Unknown);
     if (!value) {
-      return decline(op.rule ? "an argument is a number or an object that only the call knows, or no dense tensor"
-                             : kNoRule);
+      return decline(
+          op.rule
+              ? "an argument is a number or an object that only the call knows, a long container, or no dense tensor"
+              : kNoRule);
     }
     if ((value->isTensor() || !op.reads_no_data) && has_odd_tensor(*value)) {
       return decline("a tensor is sparse, nested, quantised or conjugated, or has over 32 dimensions");
     }
     stack.push_back(std::move(*value));
   }
-  try {
-    builder_.current = &op;
-    if (!(rolled_ ? apply_in_loop(instruction, stack) : apply(instruction, stack))) {
-      return false;
-    }
-  } catch (const c10::Error& error) {
-    return decline(error.msg());  // The fallback runs it, and raises eager's error if there is one.
-  } catch (const std::exception& error) {
-    return decline(error.what());
+  builder_.current = &op;
+  bool applied = false;
+  const std::optional<std::string> declined =
+      builder_.attempt([&] { applied = rolled_ ? apply_in_loop(instruction, stack) : apply(instruction, stack); });
+  if (!applied) {
+    return declined && decline(*declined);  // The fallback runs it, and raises eager's error if there is one.
   }
   for (size_t i = 0; i < instruction.outputs.size(); ++i) {
     environment_.set(instruction.outputs[i], std::move(stack.at(i)));
@@ -176,10 +177,10 @@ bool Tracer::call(const Instruction& instruction) {
 bool Tracer::apply(const Instruction& instruction, ops::Stack& stack) {
   const ops::Operator& op = *instruction.op;
   if (op.reads_no_data) {
-    if (edits_container(op) && !environment_.owns(stack[0])) {
+    if (op.edits_container() && !environment_.owns(stack[0])) {
       return decline(kEditsContainer);
     }
-    op.run(stack);
+    ops::decline_if_refused([&] { op.run(stack); });
     // Tensors as keys are told apart by identity, which stand-ins do not have.
     const bool has_tensor_keys =
         !stack.empty() && stack[0].isGenericDict() && holds_tensors(stack[0].toGenericDict().keyType());
@@ -204,7 +205,7 @@ bool Tracer::apply(const Instruction& instruction, ops::Stack& stack) {
   for (const ValueId id : instruction.outputs) {
     used.push_back(code_.registers[id].read);
   }
-  ops::Call call{op, builder_, stack, used, blas_only_, threads_};
+  ops::Call call{op, builder_, stack, used, blas_only_};
   op.rule(call);
   stack = std::move(call.results);
   return true;
@@ -218,7 +219,7 @@ bool Tracer::is_constant(const c10::IValue& value) {
 
 bool Tracer::fold(const ops::Operator& op, ops::Stack& stack) {
   ops::Stack results = stack;
-  op.run(results);
+  ops::decline_if_refused([&] { op.run(results); });
   size_t bytes = folded_bytes_;
   for (const c10::IValue& result : results) {
     if (has_odd_tensor(result) || result.isObject()) {

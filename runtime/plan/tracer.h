@@ -9,13 +9,12 @@ namespace stillrun {
 /// behind, and rules emit steps for the rest. It stops at the first instruction that needs real data.
 class Tracer {
  public:
-  Tracer(const Code& code, Environment& environment, Weights& weights, bool blas_only, int threads, bool rolls_loops)
+  Tracer(const Code& code, Environment& environment, Weights& weights, bool blas_only, bool rolls_loops)
       : code_(code),
         environment_(environment),
         builder_(environment.builder()),
         weights_(weights),
         blas_only_(blas_only),
-        threads_(threads),
         rolls_loops_(rolls_loops) {}
 
   /// Gives the position at which the segment ends.
@@ -32,11 +31,6 @@ class Tracer {
     std::vector<std::pair<c10::IValue, at::Tensor>> appends;  // To lists from outside the loop.
     std::vector<c10::IValue> read_lists, local_lists;
   };
-
-  /// Whether the operator changes the list or dict that is its first input.
-  static bool edits_container(const ops::Operator& op) {
-    return op.reads_no_data && !op.access.empty() && op.access[0].written;
-  }
 
   /// Each gives the next position, or nothing where the segment must end.
   std::optional<Position> advance(Position position);
@@ -65,8 +59,8 @@ class Tracer {
   ops::Builder& builder_;
   Weights& weights_;
   bool blas_only_;
-  int threads_;
   bool rolls_loops_;
+  bool starts_in_loop_ = false;
   size_t unrolled_ = 0;  // Instructions traced again because a loop was unrolled.
   size_t folded_bytes_ = 0;
   std::optional<Rolled> rolled_;

@@ -35,7 +35,6 @@ void unpack(const kernels::Kernel& kernel, const at::Tensor& packed, std::span<f
 }  // namespace
 
 at::Tensor pack_constant(const kernels::Kernel& kernel, const float* source) {
-  // Not by way of the dispatcher, where a caller's fake mode would answer with a tensor that has no memory.
   const auto floats = static_cast<int64_t>(kernel.packing().value().bytes / sizeof(float));
   at::Tensor packed = at::detail::empty_cpu({floats}, c10::kFloat);
   std::fill_n(packed.mutable_data_ptr<float>(), floats, 0.0F);

@@ -15,6 +15,7 @@ from benchmarks.measure import Growth, Row
 from benchmarks.runners import RUNNERS
 from benchmarks.timing import Timing
 from benchmarks.workloads import build
+from stillrun import _torchscript as jit
 from stillrun._bench.timing import Job
 
 
@@ -88,7 +89,7 @@ def test_a_run_reports_costs_for_a_tenfold_workload_and_not_for_a_small_one(tmp_
 
     def arena_bytes(workload):
         model, args = build(workload)
-        return stillrun.compile(torch.jit.script(model)).explain(*args).arena_bytes
+        return stillrun.compile(jit.script(model)).explain(*args).arena_bytes
 
     assert row["arena growth"] == arena_bytes("dlrm_b32_x10") / arena_bytes("dlrm_b32") > 1
 

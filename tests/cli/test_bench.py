@@ -1,6 +1,7 @@
 """`stillrun.bench` times right answers only, on any kind of model, and in bounded time."""
 
 import importlib
+import os
 import time
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 import stillrun
+from stillrun import _torchscript as jit
 from stillrun._bench import forms, harness
 from stillrun._bench.timing import Job
 
@@ -28,7 +30,7 @@ class Accumulate(nn.Module):
 @pytest.mark.parametrize("form", ["module", "script", "export"])
 def test_state_writes_keywords_and_dicts_are_timed_on_copies(form):
     model, inputs = Accumulate().eval(), {"ids": torch.tensor([0, 1]), "scale": 0.5}
-    original = model if form == "module" else torch.jit.script(model)
+    original = model if form == "module" else jit.script(model)
     if form == "export":
         original = torch.export.export(model, (), inputs)
     results = stillrun.bench(original, inputs, peers=["ts-frozen"], seconds=0.1)
@@ -51,7 +53,7 @@ def test_state_writes_keywords_and_dicts_are_timed_on_copies(form):
 )
 def test_a_peer_without_a_time_says_why(monkeypatch, peer, status):
     monkeypatch.setitem(forms.PEERS, "aoti", peer)
-    results = stillrun.bench(torch.jit.script(nn.Tanh()), torch.ones(3), peers=["aoti"], seconds=0.01)
+    results = stillrun.bench(jit.script(nn.Tanh()), torch.ones(3), peers=["aoti"], seconds=0.01)
     assert (results["aoti"].status, results["aoti"].p50_us, results["stillrun"].status) == (status, None, "ok")
 
 
@@ -80,9 +82,22 @@ def test_the_original_script_stays_unoptimised():
     def count_tanh():
         return str(torch.jit.last_executed_optimized_graph()).count("aten::tanh")
 
-    script, x, counts = torch.jit.script(Twice()), torch.ones(3), []
+    script, x, counts = jit.script(Twice()), torch.ones(3), []
     stillrun.bench(script, x, peers=[], seconds=0.1, progress=lambda *_: counts.append(count_tanh()))
     assert counts[-1] == 2
     for _ in range(3):
         script(x)
     assert count_tanh() == 1
+
+
+def test_telemetry_is_off_before_onnx_runtime_is_imported(monkeypatch):
+    seen = []
+
+    def import_module(name):
+        seen.append((name, os.environ.get("ORT_DISABLE_TELEMETRY")))
+        raise ModuleNotFoundError(name)
+
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
+    monkeypatch.setattr("stillrun._bench.peers.import_module", import_module)
+    stillrun.bench(nn.Linear(4, 4), torch.ones(1, 4), peers=["onnxruntime"], seconds=0.01)
+    assert seen == [("onnxruntime", "1")]

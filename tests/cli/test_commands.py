@@ -12,6 +12,7 @@ from torch import nn
 
 import stillrun
 from benchmarks.workloads import LARGE, SMALL, build, mlp
+from stillrun import _torchscript as jit
 from stillrun._bench import harness
 from stillrun._cli.main import main
 
@@ -60,7 +61,7 @@ def run_json(run):
 def saved(tmp_path):
     def save(model):
         path = tmp_path / "mod\u00e8le [red] $x_$.pt"
-        torch.jit.script(model.eval()).save(path)
+        jit.script(model.eval()).save(path)
         return path
 
     return save
@@ -120,7 +121,7 @@ def test_inputs_that_do_not_fit_are_bad_usage(command, run, path, inputs, cause)
 @pytest.mark.parametrize("command", ["check", "bench"])
 @pytest.mark.parametrize("value", [100.0, float("nan")])
 def test_a_wrong_answer_exits_with_one_and_its_place(command, value, run_json, path, monkeypatch):
-    wrong = torch.jit.load(path)
+    wrong = jit.load(path)
     wrong.state_dict()["4.bias"][2] = value
     monkeypatch.setattr(stillrun, "load", lambda _: stillrun.compile(wrong))
     document = run_json(command, path, "--input=float:1x8", status=1)
@@ -182,7 +183,7 @@ def test_json_needs_no_extra_and_the_rest_says_what_to_install(run, run_json, pa
 
 
 def test_a_model_in_training_mode_is_pointed_out(run, tmp_path):
-    torch.jit.script(nn.Dropout()).save(tmp_path / "model.pt")
+    jit.script(nn.Dropout()).save(tmp_path / "model.pt")
     assert "training mode" in run("explain", tmp_path / "model.pt", INPUT)[2]
 
 

@@ -2,6 +2,7 @@
 
 import numpy
 import pytest
+import safetensors.torch
 import torch
 
 from stillrun._cli.inputs import parse_inputs
@@ -51,6 +52,23 @@ def test_files_give_arguments_or_keywords(tmp_path, monkeypatch):
         torch.save(value, name)
     call = parse_inputs(["n=3 r\u00e9el.npy", "one.pt", "pair.pt", "list.pt", "dict.pt", "b=pair.pt"], 0)
     torch.testing.assert_close(tuple(call), ((x, x, x, 2, x, x), {"a": x, "b": (x, 2)}))
+
+
+def test_archives_of_named_arrays_give_keywords(tmp_path):
+    named = {"ids": torch.arange(3), "mask": torch.ones(2, 3, dtype=torch.bool)}
+    numpy.savez(tmp_path / "plain.npz", **named)
+    numpy.savez_compressed(tmp_path / "compressed.npz", **named)
+    safetensors.torch.save_file(named, tmp_path / "no suffix")
+    for path in list(tmp_path.iterdir()):
+        torch.testing.assert_close(tuple(parse_inputs([str(path)], 0)), ((), named))
+        path.write_bytes(path.read_bytes()[:-10])
+        with pytest.raises(ValueError, match=r"damaged|neither"):
+            one(path)
+
+
+def test_arrays_that_were_saved_by_position_stay_so(tmp_path):
+    numpy.savez(tmp_path / "batch.npz", *(numpy.array(i) for i in range(12)))
+    assert [int(x) for x in parse_inputs([str(tmp_path / "batch.npz")], 0).args] == list(range(12))
 
 
 def test_a_file_of_other_objects_is_not_unpickled(tmp_path):

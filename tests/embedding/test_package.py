@@ -10,6 +10,7 @@ from torch import nn
 
 import stillrun
 from benchmarks.serving.programs import CMAKE, ENVIRONMENT, ROOT, build, install, run
+from stillrun import _torchscript as jit
 
 TORCH = Path(torch.__file__).parent
 RELEASE = torch.__version__.partition("+")[0]
@@ -101,7 +102,7 @@ class Parent(nn.Module):
 def test_a_libtorch_program_runs_an_archive_once_it_loads_the_library(tmp_path):
     child = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 3)).eval()
     archive, x = tmp_path / "parent.pt", torch.randn(1, 6)
-    torch.jit.script(Parent(stillrun.compile(torch.jit.script(child)))).save(archive)
+    jit.script(Parent(stillrun.compile(jit.script(child)))).save(archive)
     loader = build(Path(__file__).parent / "loader") / "loader"
 
     def load(*libraries: Path) -> subprocess.CompletedProcess[str]:

@@ -14,6 +14,7 @@ from torch import nn
 import stillrun
 from benchmarks.workloads import build, mlp
 from eager import Lambda, assert_agree, assert_same, randn
+from stillrun._trees import leaves
 
 
 @pytest.mark.parametrize("batch", [1, 3])
@@ -177,7 +178,7 @@ def test_a_hugging_face_model_needs_no_wrapper(make):
         for batch in (tokens(3, 9), tokens(1, 2)):
             got, want = candidate(**batch), model(**batch)
             assert type(got) is type(want)
-            assert_same(*(torch.utils._pytree.tree_leaves(result) for result in (got, want)))
+            assert_same(*(leaves(result) for result in (got, want)))
 
 
 def test_a_hugging_face_export_opens_in_a_new_process(tmp_path):
@@ -193,4 +194,4 @@ def test_an_encoder_decoder_takes_the_first_step_of_a_decode():
         model, {"input_ids": torch.randint(50, (2, 5)), "decoder_input_ids": torch.randint(50, (2, 4))}
     )
     batch = {"input_ids": torch.randint(50, (3, 7)), "decoder_input_ids": torch.zeros(3, 1, dtype=torch.long)}
-    assert_same(*(torch.utils._pytree.tree_leaves(callee(**batch)) for callee in (fast, model)))
+    assert_same(*(leaves(callee(**batch)) for callee in (fast, model)))

@@ -11,11 +11,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops.out_dtype import out_dtype
 from torch.export import Dim
 
 import stillrun
 from benchmarks.workloads import LARGE, SMALL, build
 from eager import Lambda, assert_agree, assert_same, kernels, randn
+from stillrun import _torchscript as jit
 
 both_forms = pytest.mark.parametrize("decompose", [False, True], ids=["as exported", "decomposed"])
 
@@ -42,7 +44,7 @@ def test_a_workload_gets_the_kernels_of_its_script(name):
     model, args = build(name)
     fast = stillrun.compile(torch.export.export(model, args))
     assert_agree(fast, model, [args])
-    report, scripted = fast.explain(*args), stillrun.compile(torch.jit.script(model)).explain(*args)
+    report, scripted = fast.explain(*args), stillrun.compile(jit.script(model)).explain(*args)
     assert report.fallback_ops == []
     assert name == "lstm_t32" or kernels(report) == kernels(scripted)
 
@@ -202,10 +204,10 @@ def test_a_custom_operator_runs_in_the_fallback():
     assert fast.explain(*randn((3,))).fallback_ops == ["stillrun_tests::twice"]
 
 
-def test_other_control_flow_is_named():
-    model = Lambda(lambda x: torch._higher_order_ops.map(torch.sin, x))
-    with pytest.raises(NotImplementedError, match="map"):
-        compiled(model, randn((3, 2)), False)
+def test_another_higher_order_operator_is_named():
+    model = Lambda(lambda x: out_dtype(torch.ops.aten.mm.default, torch.int32, x, x))
+    with pytest.raises(NotImplementedError, match="out_dtype"):
+        compiled(model, (torch.ones(2, 2, dtype=torch.int8),), False)
 
 
 def test_an_exported_model_is_the_child_of_a_traced_parent():
@@ -213,7 +215,7 @@ def test_an_exported_model_is_the_child_of_a_traced_parent():
     fast = compiled(model, randn((3,)), False)
     parent = Lambda(lambda x: fast(x).right)
     parent.child = fast
-    assert_agree(torch.jit.trace(parent, randn((3,))), lambda x: model(x).right, [randn((5,))])
+    assert_agree(jit.trace(parent, randn((3,))), lambda x: model(x).right, [randn((5,))])
 
 
 def test_no_route_warns_of_torchscript(tmp_path):

@@ -11,6 +11,7 @@ import torch
 
 from fuzz.generator import generate
 from fuzz.judge import ILL_CONDITIONED, LOST_IN_SCRIPTING, judge
+from stillrun import _C
 
 HANG_SECONDS = 30
 
@@ -37,6 +38,7 @@ def main() -> int:
     seeds = range(arguments.first, arguments.first + arguments.count)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    _C.verify_every_trace()
     if arguments.show:
         for seed in seeds:
             print(f"# seed {seed}\n{generate(seed)}\n")

@@ -8,6 +8,9 @@ from typing import Protocol
 
 from torch import Tensor
 
+# Past what a fusion may fold into a factor, at the ends of float32 and beyond them.
+EXTREME_SCALARS = ("1e-25", "-1e-25", "1e-15", "1e-38", "1e-44", "1e-60", "1e25", "3e38", "1e39", "2147483648", "-0.0")
+
 
 class Draw(Protocol):
     """What an expression is drawn from."""
@@ -97,6 +100,9 @@ def product(draw: Draw) -> str:
             lambda: f"({a} @ {draw.parameter(depth, width)})",
         )()
 
+    def square() -> str:
+        return draw.parameter(depth, depth)
+
     whole = draw.choice(
         term,
         term,
@@ -105,6 +111,8 @@ def product(draw: Draw) -> str:
         lambda: f"({a} @ {b}.transpose(-1, -2))",
         lambda: f"(({a} @ {b}.transpose(-1, -2) * 0.25).softmax(-1) @ {b})",
         lambda: f"torch.addmm({partner(draw, x)}, {a}, {draw.parameter(depth, depth)}, beta={s}, alpha=0.5)",
+        lambda: f"({a}.tanh() - torch.addmm({a} @ {square()}, {a}, {square()}, alpha={s}))",
+        lambda: f"({term()} * {s} * {draw.scalar()})",
         lambda: f"F.scaled_dot_product_attention({a}, {b}, {b}, is_causal={draw.choice(True, False)})",
     )()
     return activation(draw, whole)
@@ -144,6 +152,24 @@ def convolution(draw: Draw) -> str:
         y, y, y, f"{y}.flatten(1)", f"{y}.transpose(1, -1)", f"{y}[:, 1:]", f"{y}.mean([-1])",
         f"torch.max_pool{rank}d({y}, [3], [2], [1])", f"torch._C._nn.avg_pool2d({y}, [2], [1], [1])",
     )  # fmt: skip
+
+
+def edited_list(draw: Draw, name: str) -> tuple[str, str, str]:
+    """The first value of the list `name`, an expression that reads it, and a statement that edits it."""
+    a, x = draw.tensor(lambda x: x.dim() > 0)
+    b, _ = draw.tensor(lambda y: y.shape == x.shape)
+    d, e = axis(draw, x), axis(draw, x)
+    source = draw.choice(a, f"{a}.to(torch.float64)", f"{a}.to(torch.int64)")
+    reduced = f"{source}.{draw.choice('sum', 'mean', 'amax', 'flip')}({name})"
+    joined = f"torch.{draw.choice('cat', 'stack')}({name}, {d})"
+    joined_edit = draw.choice(f"{name}.append({b})", f"{name}[0] = {b}", f"{name}.reverse()", f"{name}.pop()")
+    return draw.choice(
+        (f"[{d}]", reduced, draw.choice(f"{name}[0] = {e}", f"{name}.append({e})", f"{name} += [{e}]")),
+        (f"[{d}, {e}]", reduced, draw.choice(f"{name}.pop()", f"del {name}[0]", f"{name}.remove({d})")),
+        (f"list({a}.size())", f"{a}.reshape({name})", draw.choice(f"{name}.reverse()", f"{name}.insert(0, 1)")),
+        (f"[{a}, {b} * 2]", joined, joined_edit),
+        (f"list({a}.unbind(0))", joined, draw.choice(f"{name}.reverse()", f"{name}.extend({b}.unbind(0))")),
+    )
 
 
 def write(draw: Draw) -> str:

@@ -26,9 +26,10 @@ class Program:
     weights: dict[str, Tensor]
     calls: list[Args]
     options: dict[str, Any]
+    mode: str  # Under which each call is first made, if any.
 
     def __str__(self) -> str:
-        lines = [self.source, f"# options: {self.options}"]
+        lines = [self.source, f"# options: {self.options}, mode: {self.mode!r}"]
         lines += [f"# self.{name}: {describe(weight)}" for name, weight in self.weights.items()]
         lines += [f"# call {index}: {', '.join(map(describe, args))}" for index, args in enumerate(self.calls)]
         return "\n".join(lines)
@@ -89,6 +90,8 @@ class Generator:
         return f"self.{name}"
 
     def scalar(self) -> str:
+        if self.random.random() < 0.2:
+            return self.choice(*expressions.EXTREME_SCALARS)
         return self.choice("2", "-1", "0.5", "-1.5", "1.0", "0", "n", "gain")
 
     def attempt(self, draw: Callable[[], list[str]], changes_values: bool) -> list[str]:
@@ -110,6 +113,12 @@ class Generator:
     def assignment(self) -> list[str]:
         return [f"{self.fresh('v')} = {self.choice(*expressions.EXPRESSIONS)(self)}"]
 
+    def list_edit(self) -> list[str]:
+        """Two uses of one list, with an edit between."""
+        name = self.fresh("items")
+        start, use, edit = expressions.edited_list(self, name)
+        return [f"{name} = {start}", f"{self.fresh('v')} = {use}", edit, f"{self.fresh('v')} = {use}"]
+
     def write(self) -> list[str]:
         line = expressions.write(self)
         target = line.replace("[", ".").partition(".")[0]
@@ -127,6 +136,8 @@ class Generator:
                 lines += self.attempt(lambda: self.loop(depth + 1), changes_values=True)
             elif kind < 0.32:
                 lines += self.attempt(self.write, changes_values=True)
+            elif kind < 0.40:
+                lines += self.attempt(self.list_edit, changes_values=False)
             else:
                 lines += self.attempt(self.assignment, changes_values=False)
         return lines
@@ -238,7 +249,9 @@ class Generator:
         used = set(re.findall(r"self\.(\w+)", source))
         weights = {name: weight for name, weight in self.weights.items() if name in used}
         options = {"linear": self.choice("auto", "auto", "blas"), "debug": self.choice(True, False)}
-        return Program(source, weights, calls, options)
+        return Program(
+            source, weights, calls, options, self.choice("", "", "", "fake", "observed", "recorded", "function")
+        )
 
 
 def generate(seed: int) -> Program:

@@ -9,10 +9,12 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 
 import stillrun
-from eager import TOLERANCE, Args, assert_agree, assert_same, outcome, replicate
+from eager import TOLERANCE, Args, Observer, assert_agree, assert_same, outcome, replicate
 from fuzz.generator import SCOPE, Program, Weights, overlaps_itself
 
 NOISE = 3e-6
@@ -23,7 +25,7 @@ ILL_CONDITIONED = "had a call set aside: its answer depends on rounding"
 
 
 def script(program: Program) -> torch.jit.ScriptModule:
-    """Builds the module directly: `torch.jit.script` needs a source file, and keeps every class it has seen."""
+    """Builds the module directly: scripting needs a source file, and keeps every class it has seen."""
     builder = torch._C.ConcreteModuleTypeBuilder(torch.nn.Module)
     builder.add_attribute("training", torch._C.BoolType.get(), False, False)
     for name in program.weights:
@@ -90,6 +92,24 @@ def lost_in_scripting(scripted: torch.jit.ScriptModule, eager: Callable[..., Any
     return False
 
 
+def call_under(mode: str, fast: Callable[..., Any], eager: Callable[..., Any], calls: list[Args]) -> None:
+    """A mode that leaves the operators as they are must give eager's answers. The others may raise."""
+    if mode in ("observed", "function"):
+
+        def call(*args: Any) -> Any:
+            with Observer() if mode == "observed" else BaseTorchFunctionMode():
+                return fast(*args)
+
+        assert_agree(call, eager, calls, may_raise=True, floor=1.0)
+    for args in replicate(calls) if mode in ("fake", "recorded") else []:
+        with contextlib.suppress(Exception):
+            if mode == "recorded":
+                make_fx(lambda *given: fast(*given))(*args)
+            else:
+                with FakeTensorMode(allow_non_fake_inputs=True):
+                    fast(*args)
+
+
 # A double here often comes from floats, and carries their rounding.
 @mock.patch.dict(TOLERANCE, {torch.float64: TOLERANCE[torch.float32]})
 def judge(program: Program) -> set[str]:
@@ -97,7 +117,9 @@ def judge(program: Program) -> set[str]:
     eager, scripted = interpret(program), script(program)
 
     def compare(calls: list[Args]) -> None:
-        assert_agree(stillrun.compile(scripted, **program.options), eager, calls, may_raise=True, floor=1.0)
+        fast = stillrun.compile(scripted, **program.options)
+        call_under(program.mode, fast, eager, calls)
+        assert_agree(fast, eager, calls, may_raise=True, floor=1.0)
 
     def excuse(args: Args) -> str | None:
         if lost_in_scripting(scripted, eager, args):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import stillrun
 from eager import Args, assert_agree, check
+from stillrun import _torchscript as jit
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::FutureWarning", "ignore:(?s).*(deprecated|prototype stage)"
@@ -192,7 +193,7 @@ def test_traced_architecture_matches_eager(build):
     model, inputs = build()
     calls = [inputs(*sizes) for sizes in BATCHES_AND_LENGTHS]
     with torch.no_grad():
-        traced = torch.jit.trace(model.eval(), calls[0], check_trace=False)
+        traced = jit.trace(model.eval(), calls[0], check_trace=False)
     assert_agree(stillrun.compile(traced, debug=True), model, [*calls, calls[0]])
 
 

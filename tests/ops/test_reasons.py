@@ -1,10 +1,10 @@
 """A call that its rule declines gives eager's answer, and `explain` says what stood in the way."""
 
 import pytest
-import torch
 from torch import nn
 
 from eager import check, define, randn
+from stillrun import _torchscript as jit
 
 
 def reasons(model, *shapes):
@@ -60,5 +60,5 @@ def test_a_module_names_the_option_that_has_no_kernel(module, reason):
 
 def test_a_traced_transposed_convolution_says_so():
     module = nn.ConvTranspose2d(3, 2, 2).eval()
-    traced = torch.jit.trace(module, randn((2, 3, 4, 4)))
+    traced = jit.trace(module, randn((2, 3, 4, 4)))
     assert reasons((traced, module), (2, 3, 4, 4)) == ["it is a transposed convolution"]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import stillrun
 from eager import assert_agree, assert_same, check, define
+from stillrun import _torchscript as jit
 
 DEEPEST = 64
 MORE_THAN_16_BITS = 70_000
@@ -66,7 +67,7 @@ def test_a_cat_of_more_tensors_than_a_plan_holds_runs():
         return torch.cat(parts) * 2
 
     x = torch.randn(MORE_THAN_16_BITS, 2)
-    fast = stillrun.compile(torch.jit.script(model))
+    fast = stillrun.compile(jit.script(model))
     for _ in range(2):
         assert torch.equal(fast(list(x.split(1))), x * 2)
 
@@ -87,7 +88,7 @@ def test_an_impossible_size_is_an_error(n):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the size of the address space from /proc")
 def test_a_failed_allocation_under_a_memory_cap_is_an_exception(tmp_path):
-    torch.jit.script(outer_sum).save(str(tmp_path / "model.pt"))
+    jit.script(outer_sum).save(str(tmp_path / "model.pt"))
     program = """
         import pathlib, resource, sys, torch, stillrun
 

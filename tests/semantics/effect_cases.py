@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from semantics.case import Case, case, rand, thrice, tiled
+from stillrun import _torchscript as jit
 
 
 @case
@@ -145,10 +146,10 @@ def fork_and_wait() -> Case:
 
     class M(nn.Module):
         def forward(self, x: Tensor, w: Tensor) -> Tensor:
-            first = torch.jit.fork(forked_half, x * 0.1, w)
-            second = torch.jit.fork(forked_half, x * -0.2, w)
+            first = jit.fork(forked_half, x * 0.1, w)
+            second = jit.fork(forked_half, x * -0.2, w)
             meanwhile = ((x + 1).sigmoid() * 3).tanh()
-            return torch.jit.wait(second) - torch.jit.wait(first) + meanwhile
+            return jit.wait(second) - jit.wait(first) + meanwhile
 
     sizes = ((4, 4), (4, 4), (60, 4), (4, 3), (4, 4))
     return Case(M(), [(rand(rows, 4), rand(k, 4)) for rows, k in sizes])

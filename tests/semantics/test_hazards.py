@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 import stillrun
 from eager import check, kernels, randn
+from stillrun import _torchscript as jit
 
 
 def test_tensors_put_in_a_state_dict_stay_apart():
@@ -94,7 +95,7 @@ def test_a_long_loop_can_return_each_step():
         return steps
 
     xs = torch.randn(24_000, 2)
-    torch.testing.assert_close(torch.stack(stillrun.compile(torch.jit.script(model))(xs)), torch.stack(model(xs)))
+    torch.testing.assert_close(torch.stack(stillrun.compile(jit.script(model))(xs)), torch.stack(model(xs)))
 
 
 def test_a_loop_with_an_exit_on_data_needs_no_plan_for_each_length_of_its_list():
@@ -148,7 +149,7 @@ def test_arguments_that_overlap_through_numpy_are_read_before_they_are_written()
 
     memory = np.arange(4000, dtype=np.float32)
     want = memory[:-1] * 2
-    stillrun.compile(torch.jit.script(model))(torch.from_numpy(memory[1:]), torch.from_numpy(memory[:-1]))
+    stillrun.compile(jit.script(model))(torch.from_numpy(memory[1:]), torch.from_numpy(memory[:-1]))
     assert np.array_equal(memory[1:], want)
 
 
@@ -159,7 +160,7 @@ def test_an_edit_of_a_list_argument_survives_an_error():
 
     xs = [torch.ones(1)]
     with pytest.raises(AssertionError):
-        stillrun.compile(torch.jit.script(model))(xs)
+        stillrun.compile(jit.script(model))(xs)
     assert [x.item() for x in xs] == [1, 2]
 
 

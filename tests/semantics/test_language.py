@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import stillrun
 from eager import assert_agree, assert_same, check, randn
+from stillrun import _torchscript as jit
 
 
 def test_loops_exit_early():
@@ -87,7 +88,7 @@ def test_keywords_and_defaults_follow_the_models_signature():
         y = x.transpose(dims[0], dims[1]) * gain
         return y if bias is None else y + bias
 
-    fast = stillrun.compile(torch.jit.script(model))
+    fast = stillrun.compile(jit.script(model))
     x, bias = randn((3, 3), (3,))
     for keywords in ({}, {"bias": bias}, {"dims": (1, 1), "gain": -1.0}, {}):
         assert_same(fast(x, **keywords), model(x, **keywords))
@@ -133,8 +134,8 @@ def test_forked_tasks_in_a_list_are_awaited():
         return (x * 0.5).tanh()
 
     def model(xs):
-        futures = [torch.jit.fork(halve, x + 1) for x in xs.unbind(0)]
-        return torch.stack([torch.jit.wait(future) for future in futures])
+        futures = [jit.fork(halve, x + 1) for x in xs.unbind(0)]
+        return torch.stack([jit.wait(future) for future in futures])
 
     check(model, [randn((rows, 4)) for rows in (5, 2, 5)])
 
@@ -178,7 +179,7 @@ def test_a_custom_operator_may_keep_its_argument(kept):
     def model(x):
         return torch.ops.stillrun_tests.keep(x + 1) * 2
 
-    fast = stillrun.compile(torch.jit.script(model), debug=True)
+    fast = stillrun.compile(jit.script(model), debug=True)
     inputs = randn((5,), (5,), (300,))
     for x in inputs:
         fast(x)
@@ -189,7 +190,7 @@ def test_a_custom_operator_may_keep_its_argument(kept):
 def test_a_quantised_module_runs_through_the_fallback_with_its_custom_classes():
     model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3)).eval()
     quantised = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
-    fast = stillrun.compile(torch.jit.script(quantised))
+    fast = stillrun.compile(jit.script(quantised))
     assert_agree(fast, quantised, [randn((rows, 8)) for rows in (2, 9, 1, 2)])
     assert "quantized::linear_dynamic" in fast.explain(torch.randn(2, 8)).fallback_ops
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import stillrun
 from benchmarks.workloads import mlp
 from eager import assert_agree, assert_same, check, randn
+from stillrun import _torchscript as jit
 
 
 class Memory(nn.Module):
@@ -45,11 +46,11 @@ def test_exported_methods_see_the_state_of_forward():
         return [*results, model(x), model.peek().clone()]
 
     x = torch.randn(3)
-    assert_same(session(stillrun.compile(torch.jit.script(Memory().eval())), x), session(Memory(), x))
+    assert_same(session(stillrun.compile(jit.script(Memory().eval())), x), session(Memory(), x))
 
 
 def test_a_write_to_a_returned_buffer_reaches_the_model():
-    fast = stillrun.compile(torch.jit.script(Memory().eval()))
+    fast = stillrun.compile(jit.script(Memory().eval()))
     fast.peek().fill_(5)
     assert fast(torch.zeros(3)).tolist() == [5, 5, 5]
 
@@ -94,7 +95,7 @@ def test_random_operators_draw_in_eagers_order():
             x = x + torch.rand_like(x)
         return torch.dropout(x, 0.5, True) + twins
 
-    scripted = torch.jit.script(model)
+    scripted = jit.script(model)
     with torch.jit.optimized_execution(False):
         assert_agree(stillrun.compile(scripted), scripted, [randn((2, 4)), randn((7, 4)), randn((2, 4))])
 
@@ -102,14 +103,14 @@ def test_random_operators_draw_in_eagers_order():
 @pytest.mark.parametrize("layers", [[nn.Dropout(0.5)], [nn.BatchNorm1d(6)], [nn.BatchNorm1d(6), nn.Dropout(0.2)]])
 def test_training_mode_behaves_as_eager_with_one_warning(layers):
     model = nn.Sequential(nn.Linear(4, 6), *layers, nn.Tanh()).train()
-    scripted = torch.jit.script(copy.deepcopy(model))
+    scripted = jit.script(copy.deepcopy(model))
     with pytest.warns(UserWarning, match="train") as caught:
         assert_agree(stillrun.compile(scripted), model, [randn((rows, 4)) for rows in (5, 3, 5)])
     assert len([warning for warning in caught if warning.category is UserWarning]) == 1
 
 
 def test_training_mode_is_silent_where_it_changes_nothing():
-    scripted = torch.jit.script(mlp(4, 6, 2).train())
+    scripted = jit.script(mlp(4, 6, 2).train())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         stillrun.compile(scripted)
@@ -120,7 +121,7 @@ def test_training_mode_is_silent_where_it_changes_nothing():
 def test_editing_the_source_never_changes_the_compiled_model(linear):
     model = nn.Sequential(mlp(4, 6, 6), nn.LayerNorm(6), nn.Dropout(0.5)).eval()
     original = copy.deepcopy(model)
-    scripted = torch.jit.script(model)
+    scripted = jit.script(model)
     fast = stillrun.compile(scripted, linear=linear)
     fast(torch.randn(2, 4))
     for parameter in scripted.parameters():
@@ -130,14 +131,14 @@ def test_editing_the_source_never_changes_the_compiled_model(linear):
 
 
 def test_calls_never_change_the_source():
-    scripted = torch.jit.script(Memory().eval())
+    scripted = jit.script(Memory().eval())
     stillrun.compile(scripted)(torch.ones(3))
     assert (scripted.total.tolist(), len(scripted.history)) == ([0, 0, 0], 0)
 
 
 def test_results_outlive_the_model_and_may_be_written():
     model = mlp(4, 6, 2).eval()
-    fast, x = stillrun.compile(torch.jit.script(model)), torch.randn(3, 4)
+    fast, x = stillrun.compile(jit.script(model)), torch.randn(3, 4)
     fast(x).fill_(7).resize_(100)
     kept = fast(x)
     del fast
@@ -146,7 +147,7 @@ def test_results_outlive_the_model_and_may_be_written():
 
 
 def test_results_have_no_gradient_and_may_join_autograd():
-    fast = stillrun.compile(torch.jit.script(mlp(4, 6, 2).eval()))
+    fast = stillrun.compile(jit.script(mlp(4, 6, 2).eval()))
     y = fast(torch.randn(3, 4, requires_grad=True))
     assert not y.requires_grad and not y.is_inference()
     weight = torch.ones(3, 2, requires_grad=True)
@@ -155,7 +156,7 @@ def test_results_have_no_gradient_and_may_join_autograd():
 
 
 def test_a_plan_made_in_inference_mode_serves_outside_it():
-    fast = stillrun.compile(torch.jit.script(Memory().eval()))
+    fast = stillrun.compile(jit.script(Memory().eval()))
     with torch.inference_mode():
         fast(torch.ones(3))
     y = fast(torch.ones(3))
@@ -164,7 +165,7 @@ def test_a_plan_made_in_inference_mode_serves_outside_it():
 
 def test_autocast_does_not_reach_into_a_call():
     model = mlp(4, 6, 2).eval()
-    fast, x = stillrun.compile(torch.jit.script(model), linear="blas"), torch.randn(3, 4)
+    fast, x = stillrun.compile(jit.script(model), linear="blas"), torch.randn(3, 4)
     with torch.autocast("cpu"):
         y = fast(x)
     assert_same(y, model(x))

@@ -12,6 +12,7 @@ import torch
 import stillrun
 from benchmarks.workloads import build
 from eager import assert_same
+from stillrun import _torchscript as jit
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "ray_batch.py"
 
@@ -23,7 +24,7 @@ def main() -> None:
     rows = torch.randn(100_003, row.size(1))  # The last batch is a short one.
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, name) for name in ("model.pt", "rows.npy", "scores.npy")]
-        stillrun.compile(torch.jit.script(model)).save(paths[0])
+        stillrun.compile(jit.script(model)).save(paths[0])
         np.save(paths[1], rows.numpy())
         subprocess.run([sys.executable, EXAMPLE, *paths, "--actors=2"], check=True)
         got, want = torch.from_numpy(np.load(paths[2])), model(rows)

@@ -15,6 +15,7 @@ import torch
 import stillrun
 from benchmarks.workloads import Dlrm, build
 from eager import assert_same
+from stillrun import _torchscript as jit
 
 THREADS = 8
 ROUNDS = 10
@@ -27,7 +28,7 @@ def resident_mb() -> float:
 def shapes(batches: int, lengths: int) -> dict[str, float]:
     """Calls encoder_tiny once at each shape, then with one huge request, and then trims."""
     model, _ = build("encoder_tiny_s16")
-    fast = stillrun.compile(torch.jit.script(model))
+    fast = stillrun.compile(jit.script(model))
     order = list(itertools.product(range(1, batches + 1), range(1, lengths + 1)))
     random.Random(0).shuffle(order)
 
@@ -55,7 +56,7 @@ def traffic(calls: int) -> dict[str, float]:
     """Calls one model from many threads, at mixed shapes, with one bad request in ten."""
     rows = 100
     model = Dlrm(tables=2, rows=rows).eval().requires_grad_(False)
-    fast = stillrun.compile(torch.jit.script(model))
+    fast = stillrun.compile(jit.script(model))
     good, bad = [], []
     for batch, bag in itertools.product((1, 2, 3, 5, 8, 13), (1, 2, 4)):
         for _ in range(2):  # With two requests of each shape, an answer left over from another call is wrong.

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import stillrun
+from stillrun import _torchscript as jit
 
 
 class Mean(nn.Module):
@@ -29,7 +30,7 @@ def refuse(x):
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_trace_that_is_wrong_at_another_shape_is_caught():
     model, x = Mean(), torch.rand(2, 3)
-    fast = stillrun.compile(torch.jit.trace(model, x))
+    fast = stillrun.compile(jit.trace(model, x))
     assert stillrun.check(fast, model, [x]).is_tolerable
     with pytest.raises(AssertionError, match=r"call 1, result\[\d\]") as error:
         stillrun.check(fast, model, [x, torch.rand(5, 3)])
@@ -48,7 +49,7 @@ def test_a_set_of_inputs_takes_each_form(form):
 
 
 @pytest.mark.parametrize(
-    "convert", [lambda model: model, torch.jit.script, lambda model: torch.export.export(model, (torch.ones(3),))]
+    "convert", [lambda model: model, jit.script, lambda model: torch.export.export(model, (torch.ones(3),))]
 )
 def test_state_inputs_and_seed_stay_as_they_are(convert):
     model, x = Accumulate().eval(), torch.ones(3)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 import stillrun
 from eager import assert_same, randn
+from stillrun import _torchscript as jit
 
 
 def blend(image: Tensor, layers: list[Tensor], repeats: int = 2):
@@ -34,7 +35,7 @@ X, Y = torch.arange(3.0), torch.ones(3)
     ],
 )
 def test_a_wrong_argument_is_named(args, kwargs, named):
-    fast = stillrun.compile(torch.jit.script(blend))
+    fast = stillrun.compile(jit.script(blend))
     for _ in range(2):
         with pytest.raises((TypeError, RuntimeError), match=named):
             fast(*args, **kwargs)
@@ -46,7 +47,7 @@ def test_a_wrong_argument_is_named(args, kwargs, named):
     [((X, [Y], -4), "repeats must not be negative, got -4"), ((X[None], [Y]), "one image at a time")],
 )
 def test_a_models_own_error_keeps_its_message(args, message):
-    fast = stillrun.compile(torch.jit.script(blend))
+    fast = stillrun.compile(jit.script(blend))
     for _ in range(2):
         with pytest.raises(Exception, match=message):
             fast(*args)
@@ -54,14 +55,14 @@ def test_a_models_own_error_keeps_its_message(args, message):
 
 
 def test_mismatched_shapes_are_in_the_message():
-    fast = stillrun.compile(torch.jit.script(nn.Linear(13, 3).eval()))
+    fast = stillrun.compile(jit.script(nn.Linear(13, 3).eval()))
     with pytest.raises(RuntimeError, match=r"(?s)(?=.*17)(?=.*13)"):
         fast(*randn((2, 17)))
 
 
 def test_an_unknown_linear_mode_is_named():
     with pytest.raises((ValueError, RuntimeError), match="fastest"):
-        stillrun.compile(torch.jit.script(blend), linear="fastest")
+        stillrun.compile(jit.script(blend), linear="fastest")
 
 
 def test_something_that_is_no_model_is_refused():
@@ -71,4 +72,4 @@ def test_something_that_is_no_model_is_refused():
 
 def test_an_unknown_method_is_an_attribute_error():
     with pytest.raises(AttributeError, match="decode"):
-        stillrun.compile(torch.jit.script(nn.ReLU())).decode(X)
+        stillrun.compile(jit.script(nn.ReLU())).decode(X)

@@ -10,6 +10,7 @@ from torch import nn
 import stillrun
 from benchmarks.workloads import build, mlp
 from eager import assert_same, kernels, plan_of, randn
+from stillrun import _torchscript as jit
 
 
 def test_the_table_shows_each_step_with_its_operators():
@@ -40,7 +41,7 @@ def test_explain_changes_no_argument_state_or_seed():
             return self.total * self.calls
 
     model = Model().eval()
-    fast = stillrun.compile(torch.jit.script(model))
+    fast = stillrun.compile(jit.script(model))
     x, log, seed = torch.ones(3), [], torch.get_rng_state()
     fast.explain(x, log)
     assert (x.tolist(), log) == ([1, 1, 1], [])
@@ -67,7 +68,7 @@ def reloaded(fast):
 @pytest.mark.parametrize("store", [lambda fast: fast, reloaded], ids=["fresh", "stored"])
 @pytest.mark.parametrize(
     "capture",
-    [lambda model, x: torch.jit.script(model), torch.jit.trace, torch.export.export],
+    [lambda model, x: jit.script(model), jit.trace, torch.export.export],
     ids=["script", "trace", "export"],
 )
 def test_each_step_has_its_shapes_and_its_line_in_the_users_code(capture, store):

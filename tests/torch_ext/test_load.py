@@ -12,6 +12,7 @@ import torch
 import stillrun
 from benchmarks.workloads import mlp
 from eager import assert_agree, kernels, randn
+from stillrun import _torchscript as jit
 
 CALLS = [(torch.linspace(-1, 1, rows * 8).view(rows, 8),) for rows in (2, 7, 2)]
 
@@ -23,7 +24,7 @@ def model():
 
 @pytest.fixture
 def path(model, tmp_path):
-    torch.jit.script(model).save(tmp_path / "model.pt")
+    jit.script(model).save(tmp_path / "model.pt")
     return tmp_path / "model.pt"
 
 
@@ -36,7 +37,7 @@ def test_a_loaded_model_matches_eager_and_no_longer_needs_its_file(model, path, 
 
 @pytest.mark.parametrize(
     "convert",
-    [lambda model: torch.jit.trace(model, CALLS[0]), lambda model: torch.jit.freeze(torch.jit.script(model))],
+    [lambda model: jit.trace(model, CALLS[0]), lambda model: jit.freeze(jit.script(model))],
     ids=["traced", "frozen"],
 )
 def test_traced_and_frozen_archives_load(model, tmp_path, convert):
@@ -97,7 +98,7 @@ def test_a_foreign_file_is_refused(tmp_path, write):
 @pytest.mark.parametrize("name", ["mod\u00e8le final.pt", "script.pt2", "model"])
 def test_content_tells_a_script_from_an_export(model, tmp_path, name):
     torch.export.save(torch.export.export(model, CALLS[0]), tmp_path / "first.pt2")
-    torch.jit.script(model).save(tmp_path / "first.pt")
+    jit.script(model).save(tmp_path / "first.pt")
     for first in ("first.pt2", "first.pt"):
         assert_agree(stillrun.load((tmp_path / first).replace(tmp_path / name)), model, CALLS[:1])
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import stillrun
 from benchmarks.workloads import mlp
 from eager import assert_agree, assert_same, check, randn
+from stillrun import _torchscript as jit
 
 
 def test_stats_count_calls_hits_and_misses():
@@ -83,7 +84,7 @@ def test_trim_frees_plans_and_arenas():
 )
 def test_a_bad_option_is_named(options, error):
     with pytest.raises(error, match=next(iter(options))):
-        stillrun.compile(torch.jit.script(mlp(8, 3)), **options)
+        stillrun.compile(jit.script(mlp(8, 3)), **options)
 
 
 def test_known_shapes_run_while_another_is_planned():

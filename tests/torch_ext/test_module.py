@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import stillrun
 from benchmarks.workloads import mlp
 from eager import assert_agree, assert_same, kernels, randn
+from stillrun import _torchscript as jit
 
 CALLS = [(torch.linspace(-1, 1, rows * 4).view(rows, 4),) for rows in (2, 7, 2)]
 
@@ -51,7 +52,7 @@ COPIES = {
 @pytest.mark.parametrize("way", COPIES)
 def test_a_copy_starts_from_the_current_state_and_goes_its_own_way(way, tmp_path):
     model = Counter().eval()
-    fast = stillrun.compile(torch.jit.script(model))
+    fast = stillrun.compile(jit.script(model))
     assert_agree(fast, model, CALLS)
     twin = COPIES[way](fast, tmp_path)
     assert_agree(twin, copy.deepcopy(model), CALLS)
@@ -60,7 +61,7 @@ def test_a_copy_starts_from_the_current_state_and_goes_its_own_way(way, tmp_path
 
 @pytest.mark.parametrize("way", COPIES)
 def test_a_copy_has_the_options(way, tmp_path):
-    twin = COPIES[way](stillrun.compile(torch.jit.script(mlp(4, 3)), linear="blas", max_plans=1), tmp_path)
+    twin = COPIES[way](stillrun.compile(jit.script(mlp(4, 3)), linear="blas", max_plans=1), tmp_path)
     assert kernels(twin.explain(*CALLS[0])) == ["blas"]
     twin(*CALLS[1])
     assert twin.stats().plans == 1
@@ -71,7 +72,7 @@ def test_a_compiled_function_is_copied(way, tmp_path):
     def scaled(x: Tensor, gain: float = 2.0):
         return x.relu() * gain
 
-    assert_agree(COPIES[way](stillrun.compile(torch.jit.script(scaled)), tmp_path), scaled, CALLS)
+    assert_agree(COPIES[way](stillrun.compile(jit.script(scaled)), tmp_path), scaled, CALLS)
 
 
 class Pair(NamedTuple):
@@ -105,10 +106,10 @@ class Parent(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("capture", [torch.jit.script, lambda parent: torch.jit.trace(parent, CALLS[0])])
+@pytest.mark.parametrize("capture", [jit.script, lambda parent: jit.trace(parent, CALLS[0])])
 def test_a_parent_is_captured_saved_and_loaded(capture):
     eager = Parent(Child(), mlp(3, 5)).eval()
-    parent = Parent(*(stillrun.compile(torch.jit.script(child)) for child in eager.children())).eval()
+    parent = Parent(*(stillrun.compile(jit.script(child)) for child in eager.children())).eval()
     captured = capture(parent)
     assert isinstance(parent.child, stillrun.Model)
     assert_agree(parent, eager, CALLS)
@@ -116,7 +117,7 @@ def test_a_parent_is_captured_saved_and_loaded(capture):
     calls = parent.other.stats().calls
     assert_agree(captured, eager, CALLS)
     assert parent.other.stats().calls == calls + len(CALLS)
-    loaded = torch.jit.load(io.BytesIO(captured.save_to_buffer()))
+    loaded = jit.load(io.BytesIO(captured.save_to_buffer()))
     assert_agree(loaded, eager, CALLS)
     assert_agree(stillrun.compile(loaded), eager, CALLS)
 
@@ -134,8 +135,8 @@ def test_a_scripted_parent_gets_a_named_tuple():
             pair = self.child(x)
             return pair.first + pair.count
 
-    scripted = torch.jit.script(Reader(stillrun.compile(torch.jit.script(count))))
-    assert_agree(torch.jit.load(io.BytesIO(scripted.save_to_buffer())), Reader(count), CALLS)
+    scripted = jit.script(Reader(stillrun.compile(jit.script(count))))
+    assert_agree(jit.load(io.BytesIO(scripted.save_to_buffer())), Reader(count), CALLS)
 
 
 def test_a_parent_is_exported_after_the_child_has_packed_its_weights():
@@ -148,7 +149,7 @@ def test_a_parent_is_exported_after_the_child_has_packed_its_weights():
 
 def test_torch_jit_save_writes_the_model(tmp_path):
     model = mlp(4, 3)
-    torch.jit.save(stillrun.compile(model), tmp_path / "model.pt")
+    jit.save(stillrun.compile(model), tmp_path / "model.pt")
     assert_agree(stillrun.load(tmp_path / "model.pt"), model, CALLS)
 
 
@@ -164,7 +165,7 @@ def test_a_method_whose_name_is_taken_is_pointed_out():
 
 def test_hooks_run_and_can_be_removed():
     model = mlp(4, 3)
-    fast = stillrun.compile(torch.jit.script(model))
+    fast = stillrun.compile(jit.script(model))
     (x,) = CALLS[0]
     with fast.register_forward_pre_hook(lambda _, args: -args[0]), fast.register_forward_hook(lambda _, a, y: y + 1):
         assert_same(fast(x), model(-x) + 1)
@@ -173,7 +174,7 @@ def test_hooks_run_and_can_be_removed():
 
 def test_a_parent_treats_it_as_a_module_with_no_parameters():
     model = mlp(4, 3)
-    parent = nn.Sequential(stillrun.compile(torch.jit.script(model)), nn.Identity()).train().eval().to("cpu")
+    parent = nn.Sequential(stillrun.compile(jit.script(model)), nn.Identity()).train().eval().to("cpu")
     assert (list(parent.parameters()), parent.state_dict()) == ([], {})
     assert "Model" in repr(parent)
     assert_agree(parent, model, CALLS)
@@ -182,7 +183,7 @@ def test_a_parent_treats_it_as_a_module_with_no_parameters():
 def test_a_child_forked_after_parallel_calls_runs_on_two_threads():
     torch.set_num_threads(2)
     model = mlp(256, 512, 256)
-    fast = stillrun.compile(torch.jit.script(model))
+    fast = stillrun.compile(jit.script(model))
     calls = [randn((rows, 256)) for rows in (128, 200)]
     assert_agree(fast, model, calls[:1])
     child = multiprocessing.get_context("fork").Process(target=assert_agree, args=(fast, model, calls))

@@ -15,6 +15,7 @@ import torch
 import stillrun
 from benchmarks.workloads import mlp
 from eager import assert_agree, assert_same, kernels, randn
+from stillrun import _torchscript as jit
 
 STORED = Path(__file__).with_name("stored")
 
@@ -26,14 +27,14 @@ def model():
 
 @pytest.fixture
 def fast(model):
-    fast = stillrun.compile(torch.jit.script(model))
+    fast = stillrun.compile(jit.script(model))
     fast(*randn((2, 64)))  # which packs the weights
     return fast
 
 
 def test_the_file_holds_the_source_weights_bit_for_bit(model, fast, tmp_path):
     fast.save(tmp_path / "model.pt")
-    stored = torch.jit.load(tmp_path / "model.pt").state_dict()
+    stored = jit.load(tmp_path / "model.pt").state_dict()
     assert all(torch.equal(stored[name], weight) for name, weight in model.state_dict().items())
     assert_agree(fast, model, [randn((2, 64))])
 
@@ -48,7 +49,7 @@ def test_the_file_runs_on_another_instruction_set(model, fast, tmp_path):
 
 
 def test_an_option_of_load_replaces_only_that_one(model, tmp_path):
-    stillrun.compile(torch.jit.script(model), linear="blas", max_plans=0).save(tmp_path / "model.pt")
+    stillrun.compile(jit.script(model), linear="blas", max_plans=0).save(tmp_path / "model.pt")
     loaded = stillrun.load(tmp_path / "model.pt", max_plans=5)
     assert "blas" in kernels(loaded.explain(*randn((2, 64))))
     assert loaded.stats().plans == 1
@@ -98,7 +99,7 @@ def test_a_file_of_a_later_version_is_refused(fast, tmp_path):
     [
         ("v1.pt", stillrun.load),
         ("v1.pickle", lambda path: pickle.loads(path.read_bytes())),
-        ("v1_parent.pt", torch.jit.load),
+        ("v1_parent.pt", jit.load),
     ],
 )
 def test_version_1_opens_with_its_weights_state_and_options(name, read):

@@ -10,13 +10,14 @@ from torch import nn
 import stillrun
 from benchmarks.workloads import build, mlp
 from eager import assert_same, check
+from stillrun import _torchscript as jit
 
 THREADS = 6
 
 
 def test_threads_that_plan_and_run_at_once_get_their_own_answers():
     model = nn.Sequential(mlp(16, 40, 40, 8), nn.LayerNorm(8)).eval().requires_grad_(False)
-    fast = stillrun.compile(torch.jit.script(model))
+    fast = stillrun.compile(jit.script(model))
     inputs = [torch.randn(1 + index % 23, 16) for index in range(600)]
     with ThreadPoolExecutor(THREADS) as pool:
         results = list(pool.map(fast, inputs))
@@ -25,7 +26,7 @@ def test_threads_that_plan_and_run_at_once_get_their_own_answers():
 
 def test_threads_share_a_planned_loop():
     model, (xs,) = build("lstm_t32")
-    fast = stillrun.compile(torch.jit.script(model))
+    fast = stillrun.compile(jit.script(model))
     inputs = [torch.randn_like(xs) for _ in range(48)]
     with ThreadPoolExecutor(THREADS) as pool:
         results = list(pool.map(fast, inputs))
@@ -44,14 +45,14 @@ def test_overlapping_writes_to_state_take_some_serial_order():
             self.calls += 1
             return self.count.min(), self.count.max(), self.calls
 
-    fast = stillrun.compile(torch.jit.script(Tickets().eval()))
+    fast = stillrun.compile(jit.script(Tickets().eval()))
     with ThreadPoolExecutor(THREADS) as pool:
         tickets = [(int(low), int(high), calls) for low, high, calls in pool.map(fast, [torch.ones(1)] * 300)]
     assert sorted(tickets) == [(n, n, n) for n in range(1, 301)]
 
 
 def test_a_call_releases_the_gil():
-    fast = stillrun.compile(torch.jit.script(mlp(512, 512, 512).eval()))
+    fast = stillrun.compile(jit.script(mlp(512, 512, 512).eval()))
     x = torch.randn(256, 512)
     fast(x)
     start, ran = threading.Event(), []

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 import stillrun
 from eager import assert_same, randn
+from stillrun import _torchscript as jit
 
 
 class TwoHeads(nn.Module):
@@ -29,7 +30,7 @@ def model():
 
 @pytest.fixture
 def fast(model):
-    return stillrun.compile(torch.jit.script(model))
+    return stillrun.compile(jit.script(model))
 
 
 def flattened(model, x, y):
@@ -44,7 +45,7 @@ def test_run_returns_the_flattened_leaves(model, fast):
 
 
 def test_run_works_inside_a_scripted_function(model, fast):
-    @torch.jit.script
+    @jit.script
     def outer(handle: torch.classes.stillrun.Model, x: Tensor, y: Tensor):
         return torch.ops.stillrun.run(handle, [x + 1, y])
 
@@ -64,12 +65,12 @@ class Outer(nn.Module):
 
 def test_a_handle_is_an_attribute_of_a_scripted_module(model, fast):
     x, y = randn((2, 4), (2, 3))
-    assert_same(torch.jit.script(Outer(fast.handle))(x, y), flattened(model, x, y)[1].tanh())
+    assert_same(jit.script(Outer(fast.handle))(x, y), flattened(model, x, y)[1].tanh())
 
 
 def test_a_model_that_holds_a_handle_compiles_too(model, fast):
     x, y = randn((2, 4), (2, 3))
-    outer = stillrun.compile(torch.jit.script(Outer(fast.handle).eval()))
+    outer = stillrun.compile(jit.script(Outer(fast.handle).eval()))
     assert_same(outer(x, y), flattened(model, x, y)[1].tanh())
 
 
@@ -79,7 +80,7 @@ def test_call_takes_any_signature(model, fast):
 
 
 def test_a_handle_outlives_its_python_wrapper(model):
-    handle = stillrun.compile(torch.jit.script(model)).handle
+    handle = stillrun.compile(jit.script(model)).handle
     x, y = randn((2, 4), (2, 3))
     assert_same(torch.ops.stillrun.run(handle, [x, y]), flattened(model, x, y))
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from stillrun import _C
+
 
 class Call(NamedTuple):
     args: tuple[Any, ...]
@@ -26,8 +28,13 @@ class Call(NamedTuple):
         return [leaf for leaf in pytree.tree_leaves(tuple(self)) if isinstance(leaf, Tensor)]
 
 
-def outcome(model: Callable[..., Any], call: Call) -> dict[str, Any]:
-    """The result, and what is left in the arguments. The model gets copies of those, and the seed is put back."""
+def outcome(model: Callable[..., Any], call: Call, generator: torch.Generator | None = None) -> dict[str, Any]:
+    """The result, and what is left in the arguments.
+
+    The model gets copies of those, and draws its random numbers from a copy of `generator`, by default the process's.
+    """
     args, kwargs = copy.deepcopy(pytree.tree_map_only(Tensor, Tensor.detach, tuple(call)))
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        return {"result": model(*args, **kwargs), "arguments": args, "keywords": kwargs}
+    own = (generator or torch.default_generator).clone_state()
+    with torch.no_grad():
+        result = _C.with_generator(own, lambda: model(*args, **kwargs))
+    return {"result": result, "arguments": args, "keywords": kwargs}

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from stillrun._call import Call, outcome
 from stillrun._compare import Difference, compare, worst
 from stillrun._messages import cause_of
@@ -33,7 +35,8 @@ def check(fast: Callable[..., Any], original: Any, inputs: Any) -> Difference:
 
 
 def difference(fast: Callable[..., Any], original: Callable[..., Any], call: Call, place: str) -> Difference:
-    expected, got = attempt(original, call), attempt(fast, call)
+    generator = torch.default_generator.clone_state()  # Another thread may draw between the two calls.
+    expected, got = attempt(original, call, generator), attempt(fast, call, generator)
     if isinstance(expected, Exception):
         if isinstance(got, Exception):
             raise ValueError(
@@ -45,8 +48,8 @@ def difference(fast: Callable[..., Any], original: Callable[..., Any], call: Cal
     return worst(compare(got[part], expected[part], f"{place}, {part}") for part in expected)
 
 
-def attempt(model: Callable[..., Any], call: Call) -> dict[str, Any] | Exception:
+def attempt(model: Callable[..., Any], call: Call, generator: torch.Generator) -> dict[str, Any] | Exception:
     try:
-        return outcome(model, call)
+        return outcome(model, call, generator)
     except Exception as error:
         return error

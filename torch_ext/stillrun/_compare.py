@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from stillrun._trees import leaves_with_paths
+
 # Relative, by the bytes of a real number. The absolute tolerance is a tenth of that, times the largest expected value.
 TOLERANCES = {1: 0.25, 2: 4e-2, 4: 1e-3, 8: 1e-8}
 
@@ -42,7 +44,7 @@ def worst(differences: Iterable[Difference]) -> Difference:
 
 
 def compare(got: Any, expected: Any, place: str) -> Difference:
-    ours, theirs = ({pytree.keystr(path): x for path, x in pytree.tree_leaves_with_path(y)} for y in (got, expected))
+    ours, theirs = ({pytree.keystr(path): x for path, x in leaves_with_paths(y)} for y in (got, expected))
     if ours.keys() != theirs.keys():
         return Difference(place, f"the parts {list(ours)}", f"{list(theirs)}", math.inf)
     return worst(compare_leaves(ours[path], theirs[path], place + path) for path in theirs)

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, Literal, TypedDict, Unpack
+from typing import IO, Any, Literal, TypedDict, Unpack
 
 import torch
 
 from stillrun import _C
+from stillrun import _torchscript as jit
 from stillrun._call import Call
-from stillrun._files import is_export, read_export
-from stillrun._messages import quiet_torchscript
+from stillrun._files import ModelFile
+from stillrun._messages import naming_lack_of_memory, quiet_torchscript
 from stillrun._model import Model
 from stillrun._originals import is_plain_module
 
@@ -55,7 +56,7 @@ def compile(
     if example_inputs is not None or example_kwargs is not None:
         if not is_plain_module(model):
             raise TypeError(f"stillrun: examples are for a plain nn.Module, but the model is a {type(model).__name__}")
-        from stillrun._export.capture import compile_module  # here, since it takes seconds to import
+        from stillrun._capture import compile_module  # here, since it takes seconds to import
 
         args, kwargs = Call.of(() if example_inputs is None else example_inputs)
         return compile_module(model, Call(args, {**kwargs, **(example_kwargs or {})}), dynamic_shapes, settings)
@@ -73,15 +74,15 @@ def compile(
 
         return compile_exports([Export(model)], settings)
     raise TypeError(
-        "stillrun: compile takes an nn.Module, or the result of torch.export.export, torch.jit.script or "
-        f"torch.jit.trace, but got {type(model).__name__}"
+        "stillrun: compile takes an nn.Module, the result of torch.export.export, or a scripted or traced module or "
+        f"function, but got {type(model).__name__}"
     )
 
 
 def script(module: torch.nn.Module) -> Any:
     try:
         with quiet_torchscript():
-            return torch.jit.script(module)
+            return jit.script(module)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise RuntimeError(
@@ -90,12 +91,13 @@ def script(module: torch.nn.Module) -> Any:
         ) from error
 
 
-def load(path: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
-    """Open a file that `Model.save`, `torch.export.save` or `torch.jit.save` wrote.
+def load(path: str | os.PathLike[str] | IO[bytes], **options: Unpack[Options]) -> Model:
+    """Open a file that `Model.save`, `torch.export.save` or `torch.jit.save` wrote, or read it from a file object.
 
     The content tells which, and any other file is refused with what it is and what to do.
     Each option of `compile` replaces that in the file. Such a file is code, so load only what you trust.
     """
-    if is_export(path):
-        return compile(read_export(path), **options)
-    return Model(_C.Engine.from_file(os.fspath(path), settings_of(options)))
+    settings = settings_of(options)
+    file = ModelFile.of(path)
+    with naming_lack_of_memory(file.name):
+        return compile(file.read_export(), **options) if file.is_export() else Model(file.read_engine(settings))

@@ -1,30 +1,33 @@
 """Tells model files apart by their content, and opens them. Nothing is unpickled to find out what a file is."""
 
+import io
 import os
 import pickletools
 import re
 import zipfile
 from contextlib import suppress
-from importlib import import_module
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import torch
 
-from stillrun._layout import register_hugging_face_cache
-from stillrun._messages import cause_of
+from stillrun import _C
 from stillrun._originals import load_script
+from stillrun._torchscript import SAVERS
 
-SAVE_IT = "save it with torch.export.save or torch.jit.save"
+SAVE_IT = f"save it with {SAVERS}"
 BUILD_IT = f"Build the model, give it these weights with load_state_dict, and {SAVE_IT}"
 DAMAGED = "a truncated or corrupt archive. Copy or download it again"
 FOREIGN = f"neither a TorchScript archive nor an exported program. Open the model in PyTorch, and {SAVE_IT}"
 
+SAFETENSORS = rb'.{4}\0{4}\{\s*"'
+
 # How files start. Safetensors comes first, since it starts with a length, which may look like anything.
 SIGNATURES = {
     rb"\Z": "empty. Save or download it again",
-    rb'.{4}\0{4}\{\s*"': f"a safetensors file: a state_dict, with weights but no code. {BUILD_IT}",
+    SAFETENSORS: f"a safetensors file: a state_dict, with weights but no code. {BUILD_IT}",
     rb"version https://git-lfs": "a Git LFS pointer, not the model. Run `git lfs pull` to fetch that",
     rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]": f"an ONNX file. Take its PyTorch model, and {SAVE_IT}",
 }
@@ -41,44 +44,56 @@ LEADING_PICKLES = 4
 MOST_OPCODES = 1_000_000  # about a second
 
 
-def is_export(path: str | os.PathLike[str]) -> bool:
-    """True for an exported program and false for TorchScript. Any other file is refused, with what to do about it."""
-    try:
-        with Path(path).open("rb") as file:
+@dataclass(frozen=True)
+class ModelFile:
+    content: Path | bytes
+    name: str  # for errors
+
+    @staticmethod
+    def of(source: Any) -> "ModelFile":
+        """From a path, or from the rest of a file object."""
+        if isinstance(source, str | os.PathLike):
+            return ModelFile(Path(source), f"'{source}'")
+        if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
+            given = source if isinstance(source, io.TextIOBase) else type(source).__name__
+            raise TypeError(f"stillrun: load takes a path or a file that is open in binary mode, but got {given}")
+        content = bytes(source.read())
+        if not content and getattr(source, "seekable", bool)() and source.tell():
+            raise ValueError("stillrun: the file object is at its end. Call its seek(0) first")
+        return ModelFile(content, "the file object")
+
+    def open(self) -> IO[bytes]:
+        try:
+            return io.BytesIO(self.content) if isinstance(self.content, bytes) else self.content.open("rb")
+        except IsADirectoryError:
+            raise IsADirectoryError(
+                f"stillrun: {self.name} is a directory. Name the .pt or .pt2 file of the model"
+            ) from None
+        except OSError as error:
+            raise type(error)(f"stillrun: cannot open {self.name}: {error.strerror}") from None
+
+    def is_export(self) -> bool:
+        """True for an exported program and false for TorchScript. Any other file is refused, with what to do."""
+        with self.open() as file:
             kind = kind_of(file)
-    except IsADirectoryError:
-        raise IsADirectoryError(f"stillrun: '{path}' is a directory. Name the .pt or .pt2 file of the model") from None
-    except OSError as error:
-        raise type(error)(f"stillrun: cannot open '{path}': {error.strerror}") from None
-    if kind not in ("export", "torchscript"):
-        raise ValueError(f"stillrun: '{path}' is {kind}")
-    return kind == "export"
+        if kind not in ("export", "torchscript"):
+            raise ValueError(f"stillrun: {self.name} is {kind}")
+        return kind == "export"
 
+    def read_engine(self, settings: dict[str, str]) -> _C.Engine:
+        if isinstance(self.content, bytes):
+            return _C.Engine.from_bytes(self.content, self.name, settings)
+        return _C.Engine.from_file(str(self.content), settings)
 
-def read_export(path: str | os.PathLike[str]) -> torch.export.ExportedProgram:
-    try:
-        register_classes(path)
-        with Path(path).open("rb") as file:  # Given a path, torch insists on the suffix.
-            return torch.export.load(file)
-    except Exception as error:
-        raise RuntimeError(
-            f"stillrun: '{path}' is an exported program that torch {torch.__version__} cannot read, so import any "
-            f"class or operator that it uses, or export it again: {cause_of(error.__cause__ or error)}"
-        ) from error
+    def read_script(self) -> torch.jit.ScriptModule:
+        with self.open() as file:
+            return load_script(file)
 
+    def read_export(self) -> torch.export.ExportedProgram:
+        from stillrun._export.archive import read_program  # here, since it takes seconds to import
 
-def register_classes(path: str | os.PathLike[str]) -> None:
-    """An export names the classes that it takes and returns. Hugging Face's register when they are imported."""
-    with zipfile.ZipFile(path) as archive:
-        text = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("models/model.json"))
-    for module in set(re.findall(r'\\"type\\": \\"(transformers\.[\w.]+)\.\w+', text.decode())):
-        import_module(module)
-        register_hugging_face_cache()
-
-
-def read_script(path: str | os.PathLike[str]) -> torch.jit.ScriptModule:
-    with Path(path).open("rb") as file:
-        return load_script(file)
+        with self.open() as file:
+            return read_program(file, self.name)
 
 
 def kind_of(file: IO[bytes]) -> str:
@@ -98,7 +113,10 @@ def kind_of(file: IO[bytes]) -> str:
 def kind_of_archive(archive: zipfile.ZipFile) -> str:
     # PyTorch puts every record in one folder, which has the name that the file was first saved under.
     records = {name.partition("/")[2] or name: name for name in archive.namelist()}
-    if "models/model.json" in records or "serialized_exported_program.json" in records:
+    if (
+        any(re.fullmatch(r"models/.+\.json", record) for record in records)
+        or "serialized_exported_program.json" in records
+    ):
         return "export"
     if any(record.startswith("data/aotinductor/") for record in records):
         return "an AOTInductor package, which has machine code but no graph. Save its program with torch.export.save"

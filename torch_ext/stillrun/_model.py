@@ -1,10 +1,11 @@
 """A compiled model, as a module of PyTorch."""
 
+import io
 import os
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import nn
@@ -65,17 +66,23 @@ class Model(_C.Caller, torch.jit.ScriptModule):
         self._stand_in = StandIn(engine)
         engine.bind(self, "forward")
         self.forward = Method(self._stand_in, "forward")
-        stored = engine.text(ATTRIBUTE)
-        self._layout = layout or (Layout.parse(stored) if stored else None)
+        self._layout = layout or next(map(Layout.parse, engine.attribute(ATTRIBUTE)), None)
         if self._layout:
             self.forward = self._layout.wrap(self.forward)
-            _C.Engine.divert(self)
+            _C.Engine.divert(self, not self._layout.changes_nothing([one.name for one in engine.schema().arguments]))
         for name in engine.methods():
             if name not in dir(self):
                 setattr(self, name, Method(self._stand_in, name))
             elif name != "forward":
                 message = f"stillrun: '{name}' is taken, so call that method as model.handle.call('{name}', arguments)"
                 warnings.warn(message, stacklevel=3)
+
+    def __getattr__(self, name: str) -> Any:
+        """A script's numbers, strings and containers of those can be read, as they are now."""
+        for value in self._engine.attribute(name) if "_engine" in vars(self) else ():
+            if name != ATTRIBUTE:
+                return value
+        return super().__getattr__(name)
 
     @property
     def handle(self) -> torch.ScriptObject:
@@ -90,14 +97,17 @@ class Model(_C.Caller, torch.jit.ScriptModule):
         """Like `explain`, with the time and the share of each step, from a quarter of a second of calls."""
         return self._engine.rehearse(*self._arguments(args, kwargs), True)
 
-    def save(self, path: str | os.PathLike[str], *, _extra_files: object = None) -> None:
+    def save(self, path: str | os.PathLike[str] | IO[bytes], *, _extra_files: object = None) -> None:
         """Write the model, its current state and its options, for `stillrun.load` and for C++ on any CPU.
 
-        `path` has the old contents or the new, never a part.
+        `path` has the old contents or the new, never a part. It may also be a file object that is open for writing.
         """
         if _extra_files:  # torch.jit.save passes them
             raise TypeError("stillrun: a saved model holds no extra files")
-        self._engine.save(os.fspath(path))
+        if isinstance(path, str | bytes | os.PathLike):
+            self._engine.save(os.fsdecode(path))
+        else:
+            write_all(path, self._engine.to_bytes())
 
     def stats(self) -> Stats:
         """Count calls, plans and bytes."""
@@ -110,11 +120,11 @@ class Model(_C.Caller, torch.jit.ScriptModule):
     # A call skips nn.Module's, which takes longer than a small model, until there is a hook for it to run.
 
     def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> RemovableHandle:
-        _C.Engine.divert(self)
+        _C.Engine.divert(self, True)
         return super().register_forward_pre_hook(*args, **kwargs)
 
     def register_forward_hook(self, *args: Any, **kwargs: Any) -> RemovableHandle:
-        _C.Engine.divert(self)
+        _C.Engine.divert(self, True)
         return super().register_forward_hook(*args, **kwargs)
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -141,6 +151,19 @@ class Model(_C.Caller, torch.jit.ScriptModule):
         return Model(self._engine.clone(), self._layout)
 
 
+def write_all(file: IO[bytes], data: bytes) -> None:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, "write"):
+        raise TypeError(f"stillrun: save takes a path or a file that is open in binary mode, but got {file!r}")
+    rest = memoryview(data)
+    while rest:
+        count = file.write(rest)  # An unbuffered file may take only a part.
+        if not count and isinstance(file, io.RawIOBase):
+            raise BlockingIOError("stillrun: the file took only a part of the model, and would block")
+        rest = rest[count or len(rest) :]
+    if hasattr(file, "flush"):
+        file.flush()
+
+
 def unpickle(archive: bytes) -> Model:
     """Stored pickles name this function, so it keeps its name and its place."""
-    return Model(_C.Engine.from_bytes(archive))
+    return Model(_C.Engine.from_bytes(archive, "a pickled model", {}))

@@ -7,8 +7,10 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Any, TypeGuard
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from stillrun import _torchscript as jit
+from stillrun._copies import copy_module
 from stillrun._layout import ATTRIBUTE, Layout
 from stillrun._messages import quiet_torchscript
 from stillrun._model import Model
@@ -24,19 +26,13 @@ def is_plain_module(model: Any) -> bool:
 
 def load_script(file: IO[bytes]) -> torch.jit.ScriptModule:
     with quiet_torchscript():
-        script: torch.jit.ScriptModule = torch.jit.load(file, map_location="cpu")
+        script: torch.jit.ScriptModule = jit.load(file, map_location="cpu")
     return script
 
 
 def layout_of(model: Any) -> Layout | None:
     """A script that `Model.save` wrote may take and give flat tuples in place of the model's own containers."""
     return Layout.parse(getattr(model, ATTRIBUTE)) if is_script(model) and hasattr(model, ATTRIBUTE) else None
-
-
-def copy_module(module: nn.Module) -> nn.Module:
-    """`deepcopy` alone refuses a tensor computed from parameters, which `weight_norm` leaves in a module."""
-    values = [value for part in module.modules() for value in vars(part).values()]
-    return copy.deepcopy(module, {id(x): x.detach().clone() for x in values if isinstance(x, Tensor) and not x.is_leaf})
 
 
 def copy_of(model: Any) -> Any:
@@ -46,6 +42,8 @@ def copy_of(model: Any) -> Any:
     if is_script(model):
         # A deep copy would share the executor, which keeps the plan of its first call, optimised or not.
         return load_script(io.BytesIO(model.save_to_buffer()))
+    if isinstance(model, Model):
+        return copy.deepcopy(model)
     return copy_module(model) if isinstance(model, nn.Module) else model
 
 

@@ -24,7 +24,7 @@
 /// Unrolls the next loop fully, which lets an array of vectors live in registers.
 #define STILLRUN_UNROLL _Pragma("GCC unroll 32")
 
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) && STILLRUN_LANES == 16
 #define STILLRUN_NATIVE_AVX512
 #elif defined(__AVX2__) && STILLRUN_LANES == 8
 #define STILLRUN_NATIVE_AVX2

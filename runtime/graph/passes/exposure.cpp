@@ -56,7 +56,7 @@ class Analysis {
 
   /// In training the norms update their statistics, though their schemas do not say so.
   void write_statistics(const Node& node) {
-    const c10::FunctionSchema* schema = node.op->schema;
+    const c10::FunctionSchema* schema = node.op->schema.get();
     const int mean = schema ? schema->argumentIndexWithName("running_mean").value_or(-1) : -1;
     const c10::IValue* training = constant_argument(graph_, node, "training");
     if (mean >= 0 && (!training || training->toBool())) {

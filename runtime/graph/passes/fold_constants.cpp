@@ -1,3 +1,4 @@
+#include "ops/decline.h"
 #include "runtime/graph/operators.h"
 #include "runtime/graph/passes/passes.h"
 
@@ -70,8 +71,8 @@ class Folder {
       return false;
     }
     try {
-      node.op->run(stack);
-    } catch (const std::exception&) {
+      ops::decline_if_refused([&] { node.op->run(stack); });
+    } catch (const ops::Declined&) {
       return false;  // It raises when, and if, a call gets there.
     }
     for (size_t i = 0; i < stack.size(); ++i) {

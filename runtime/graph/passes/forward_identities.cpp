@@ -4,7 +4,7 @@ namespace stillrun {
 namespace {
 
 bool returns_first_input(const Node& node) {
-  const c10::FunctionSchema* schema = node.op && node.op->name.is_aten() ? node.op->schema : nullptr;
+  const c10::FunctionSchema* schema = node.op && node.op->name.is_aten() ? node.op->schema.get() : nullptr;
   if (!schema || schema->returns().size() != 1 || node.inputs.empty() || !node.op->access[0].written) {
     return false;
   }

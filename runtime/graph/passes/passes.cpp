@@ -64,6 +64,12 @@ bool behaves_as_in_training(const Graph& graph) {
   return found;
 }
 
+const ops::Operator* unavoidable_refusal(const Graph& graph) {
+  const auto found =
+      std::ranges::find_if(graph.body.nodes, [](const Node& node) { return node.op && node.op->refusal; });
+  return found == graph.body.nodes.end() ? nullptr : found->op.get();
+}
+
 ValueId Substitution::operator()(ValueId id) const {
   for (auto found = replacements_.find(id); found != replacements_.end(); found = replacements_.find(id)) {
     id = found->second;

@@ -58,6 +58,9 @@ void remove_dead_code(Graph& graph);
 /// Whether dropout or a norm runs in training mode.
 bool behaves_as_in_training(const Graph& graph);
 
+/// An operator that can never run, and that lies outside any branch or loop. Null if there is none.
+const ops::Operator* unavoidable_refusal(const Graph& graph);
+
 /// The constant argument of a call with that name, if it has one.
 const c10::IValue* constant_argument(const Graph& graph, const Node& node, std::string_view name);
 

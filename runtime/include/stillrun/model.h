@@ -11,6 +11,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "stillrun/leaves.h"
 #include "stillrun/options.h"
 #include "stillrun/report.h"
 #include "stillrun/stats.h"
@@ -49,6 +50,9 @@ class Model {
 
   /// The names, types and defaults of a method's arguments, and the type of its result.
   const c10::FunctionSchema& schema(std::string_view method = "forward") const;
+
+  /// What an export recorded of the arguments and the result of `forward`. Both lists are empty for a script.
+  Leaves leaves() const;
 
   /// Runs `forward` on copies of the arguments and the state, and tells what ran.
   Report explain(Arguments arguments, const Keywords& keywords = {}) const;

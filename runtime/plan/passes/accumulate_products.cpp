@@ -1,5 +1,7 @@
 #include <cmath>
 
+#include "ops/steps/contraction.h"
+#include "ops/steps/pointwise.h"
 #include "ops/tensor/layout.h"
 #include "runtime/plan/passes/passes.h"
 
@@ -11,6 +13,18 @@ using ops::kAddend;
 using ops::kBias;
 using ops::kScale;
 using ops::Step;
+
+ops::Epilogue& epilogue_of(const Step& product) {
+  return product.work->contraction()->epilogue;
+}
+
+int64_t column_axis(const Step& product) {
+  return product.work->contraction()->column_axis(product);
+}
+
+bool is_blas(const Step& step) {
+  return step.work->contraction() && step.work->contraction()->is_blas();
+}
 
 /// A pointwise step that applies one operator to the result of a product and to other operands.
 struct Consumer {
@@ -41,7 +55,7 @@ class Accumulator {
       return nullptr;
     }
     Step& step = trace_.steps[writer];
-    return step.epilogue() && !step.epilogue()->activation.op ? &step : nullptr;
+    return step.work->contraction() && !epilogue_of(step).activation.op ? &step : nullptr;
   }
 
   void absorb(int index) {
@@ -83,6 +97,7 @@ class Accumulator {
     }
   }
 
+  /// This and each function below either does all that it says, or changes nothing and gives false.
   bool extend(Step& product, const Consumer& consumer, int position) {
     const std::string_view name = consumer.op->name;
     const size_t other = 1 - consumer.place;
@@ -100,11 +115,11 @@ class Accumulator {
       return consumer.place == 0 ? add(product, 1, *consumer.views[other], second, position)
                                  : add(product, second, *consumer.views[other], 1, position);
     }
-    if (product.is_blas() || consumer.place != 0 ||
+    if (is_blas(product) || consumer.place != 0 ||
         std::ranges::count(consumer.constants, false, &std::optional<float>::has_value) != 1) {
       return false;
     }
-    kernels::Activation& activation = product.epilogue()->activation;
+    kernels::Activation& activation = epilogue_of(product).activation;
     activation.op = consumer.op;
     std::transform(consumer.constants.begin() + 1, consumer.constants.end(), activation.constants.begin(),
                    [](std::optional<float> constant) { return constant.value(); });
@@ -114,19 +129,20 @@ class Accumulator {
   /// BLAS skips a term whose factor is 0, and an infinite factor does not distribute over a sum.
   static bool is_safe(double factor) { return std::abs(factor) > 1e-20 && std::abs(factor) < 1e20; }
 
+  bool can_scale(const Step& product, double factor) const {
+    const ops::Epilogue& epilogue = epilogue_of(product);
+    return factor == 1 || (is_safe(epilogue.alpha * factor) && is_safe(epilogue.beta * factor) &&
+                           (!product.inputs[kBias].present() || trace_.constant(product.inputs[kBias])));
+  }
+
   bool scale(Step& product, double factor) {
-    ops::Epilogue& epilogue = *product.epilogue();
-    if (factor == 1) {
-      return true;
+    if (factor == 1 || !can_scale(product, factor)) {
+      return factor == 1;
     }
-    const std::optional<at::Tensor> bias = trace_.constant(product.inputs[kBias]);
-    if (!is_safe(epilogue.alpha * factor) || !is_safe(epilogue.beta * factor) ||
-        (product.inputs[kBias].present() && !bias)) {
-      return false;
-    }
+    ops::Epilogue& epilogue = epilogue_of(product);
     epilogue.alpha *= factor;
     epilogue.beta *= factor;
-    if (bias) {
+    if (const std::optional<at::Tensor> bias = trace_.constant(product.inputs[kBias])) {
       product.inputs[kBias] = trace_.fold(bias->mul(factor));
     }
     return true;
@@ -134,7 +150,7 @@ class Accumulator {
 
   /// The contiguous vector that `view` repeats for each row of the product, if that is what it does.
   static std::optional<TensorView> as_columns(const Step& product, const TensorView& view) {
-    const int64_t columns = product.column_axis();
+    const int64_t columns = column_axis(product);
     for (int64_t axis = 0; axis < view.rank(); ++axis) {
       if (axis == columns ? !view.is_unit(axis) : view.shape[axis] > 1 && view.strides[axis] != 0) {
         return std::nullopt;
@@ -146,7 +162,7 @@ class Accumulator {
   bool scale_columns(Step& product, const TensorView& view) {
     const std::optional<TensorView> columns = as_columns(product, view);
     const std::optional<at::Tensor> factors = columns ? trace_.constant(*columns) : std::nullopt;
-    if (!factors || view.dtype != c10::kFloat || product.is_blas() || product.inputs[kScale].present() ||
+    if (!factors || view.dtype != c10::kFloat || is_blas(product) || product.inputs[kScale].present() ||
         product.inputs[kAddend].present() ||
         !std::ranges::all_of(std::span(factors->const_data_ptr<float>(), factors->numel()),
                              [](float factor) { return std::isfinite(factor); })) {
@@ -168,7 +184,7 @@ class Accumulator {
     if (term.dtype != c10::kFloat || !is_safe(factor)) {
       return false;
     }
-    const std::optional<TensorView> columns = product.is_blas() ? std::nullopt : as_columns(product, term);
+    const std::optional<TensorView> columns = is_blas(product) ? std::nullopt : as_columns(product, term);
     if (columns && factor == 1 && !product.inputs[kBias].present()) {
       return scale(product, own) && (product.inputs[kBias] = *columns).present();
     }
@@ -177,7 +193,7 @@ class Accumulator {
       product.inputs[kBias] = trace_.fold(trace_.constant(product.inputs[kBias]).value().add(*values, factor));
       return true;
     }
-    if (!product.is_blas() && !term.is_unit(product.column_axis())) {
+    if (!is_blas(product) && !term.is_unit(column_axis(product))) {
       return false;
     }
     if (product.inputs[kAddend].present()) {
@@ -187,7 +203,7 @@ class Accumulator {
       return false;
     }
     product.inputs[kAddend] = term;
-    product.epilogue()->beta = factor;
+    epilogue_of(product).beta = factor;
     return true;
   }
 
@@ -197,10 +213,10 @@ class Accumulator {
     Step* earlier = product_of(partial, position);
     const int writer = uses_[partial].writer;
     if (!earlier || !(earlier->outputs[0] == partial) || uses_[term].writer < 0 || uses_[term].writer >= writer ||
-        std::abs(own) != 1 || product.inputs[kBias].present()) {
+        std::abs(own) != 1 || product.inputs[kBias].present() || !can_scale(product, own)) {
       return false;
     }
-    return add(*earlier, 1, term, factor / (own * product.epilogue()->beta), writer) && scale(product, own);
+    return add(*earlier, 1, term, factor / (own * epilogue_of(product).beta), writer) && scale(product, own);
   }
 
   ops::Trace& trace_;
@@ -212,14 +228,14 @@ class Accumulator {
 void move_biases_out_of_blas(ops::Trace& trace) {
   for (size_t i = 0; i < trace.steps.size(); ++i) {
     Step& step = trace.steps[i];
-    if (!step.is_blas() || !step.inputs[kBias].present()) {
+    if (!is_blas(step) || !step.inputs[kBias].present()) {
       continue;
     }
     const TensorView out = step.outputs[0];
     const TensorView bias = std::exchange(step.inputs[kBias], {}).expand(out.shape);
     if (!step.inputs[kAddend].present()) {
       step.inputs[kAddend] = bias;
-      step.epilogue()->beta = 1;
+      epilogue_of(step).beta = 1;
       continue;
     }
     step.outputs[0] = trace.allocate(out);
@@ -227,7 +243,8 @@ void move_biases_out_of_blas(ops::Trace& trace) {
                                 {Instruction::Kind::Load, {1}},
                                 {Instruction::Kind::Apply, {0, 1}, 0, &kernels::elementwise_op("add")}},
                                {2}};
-    Step addition{ops::Pointwise{sum}, {step.outputs[0], bias}, {out}, {step.operators[0]}};
+    Step addition(ops::Pointwise(sum), {step.outputs[0], bias}, {out});
+    addition.operators = {step.operators[0]};
     trace.steps.insert(trace.steps.begin() + static_cast<int64_t>(i) + 1, std::move(addition));
   }
 }

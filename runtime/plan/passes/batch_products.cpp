@@ -1,3 +1,4 @@
+#include "ops/steps/product.h"
 #include "runtime/plan/passes/passes.h"
 
 namespace stillrun {
@@ -24,7 +25,8 @@ bool repeats(const Step& first, const Step& next, int64_t distance) {
   left.offset += distance;
   return left == next.inputs[kLeft] &&
          std::equal(first.inputs.begin() + kRight, first.inputs.end(), next.inputs.begin() + kRight) &&
-         same_layout(first.outputs[0], next.outputs[0]) && first.is_blas() == next.is_blas() &&
+         same_layout(first.outputs[0], next.outputs[0]) &&
+         first.as<ops::Product>()->blas == next.as<ops::Product>()->blas &&
          first.as<ops::Product>()->epilogue.alpha == next.as<ops::Product>()->epilogue.alpha;
 }
 

@@ -1,3 +1,5 @@
+#include "ops/steps/copy.h"
+#include "ops/steps/loop.h"
 #include "ops/tensor/layout.h"
 #include "runtime/plan/passes/passes.h"
 
@@ -46,7 +48,7 @@ class Elider {
              std::ranges::all_of(uses, [&](const Use& use) { return loop_of_[use.step] == loop_of_[index]; });
     }
     // The write happens earlier now, so nothing may come between, and the producer must not read what it changes.
-    Step& producer = trace_.steps[uses[0].step];
+    const Step& producer = trace_.steps[uses[0].step];
     if (uses.size() != 2 || uses[0].step != index - 1 || producer.may_raise()) {
       return false;
     }
@@ -57,7 +59,6 @@ class Elider {
         return false;
       }
     }
-    producer.overwrites = true;
     return true;
   }
 
@@ -82,6 +83,9 @@ class Elider {
     if (!std::ranges::all_of(uses, [&](const Use& use) { return trace_.steps[use.step].strides_fit(); })) {
       swap_all();
       return false;
+    }
+    if (trace_.buffer(to).overwritten) {
+      trace_.steps[uses[0].step].overwrites = true;
     }
     views_[to.buffer].append(uses.begin(), uses.end());
     return true;

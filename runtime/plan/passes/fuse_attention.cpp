@@ -1,3 +1,6 @@
+#include "ops/steps/attention.h"
+#include "ops/steps/pointwise.h"
+#include "ops/steps/product.h"
 #include "runtime/plan/passes/passes.h"
 
 namespace stillrun {
@@ -32,11 +35,13 @@ std::optional<Step> as_attention(const Step& scores, const Step& softmax, const 
       mix.inputs[ops::kBias].present() || mix.inputs[ops::kAddend].present()) {
     return std::nullopt;
   }
-  Step step{
-      ops::Attention{.scale = static_cast<float>(epilogue.alpha), .blind_gives_nan = true},
+  ops::Attention attention(static_cast<float>(epilogue.alpha));
+  attention.blind_gives_nan = true;
+  Step step(
+      attention,
       {with_batch(scores.inputs[ops::kLeft]), with_batch(scores.inputs[ops::kRight].transpose(-2, -1)),
        with_batch(mix.inputs[ops::kRight]), with_batch(bias.present() ? bias.expand(scores.outputs[0].shape) : addend)},
-      {with_batch(mix.outputs[0])}};
+      {with_batch(mix.outputs[0])});
   for (const Step* part : {&scores, &softmax, &mix}) {
     step.operators.append(part->operators.begin(), part->operators.end());
   }

@@ -1,3 +1,4 @@
+#include "ops/steps/pointwise.h"
 #include "ops/tensor/layout.h"
 #include "runtime/plan/passes/passes.h"
 

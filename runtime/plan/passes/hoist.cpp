@@ -1,3 +1,5 @@
+#include "ops/steps/loop.h"
+#include "ops/steps/product.h"
 #include "ops/tensor/layout.h"
 #include "runtime/plan/passes/passes.h"
 

@@ -1,19 +1,38 @@
 #include "runtime/plan/passes/passes.h"
 
-namespace stillrun {
+#include <atomic>
 
-void optimize(ops::Trace& trace, bool blas_only) {
-  remove_dead_steps(trace);
-  remove_duplicates(trace);
-  hoist_from_loops(trace);
-  batch_products(trace);
-  accumulate_products(trace);
-  if (!blas_only) {
-    fuse_attention(trace);
+namespace stillrun {
+namespace {
+
+std::atomic<bool> verifies_always = false;
+
+}  // namespace
+
+void optimize(ops::Trace& trace, const Options& options) {
+  const bool verifies = options.debug || verifies_always;
+  const auto run = [&](void (*pass)(ops::Trace&), std::string_view name) {
+    pass(trace);
+    if (verifies) {
+      verify(trace, name);
+    }
+  };
+  run([](ops::Trace& /*trace*/) {}, "tracing");
+  run(remove_dead_steps, "remove_dead_steps");
+  run(remove_duplicates, "remove_duplicates");
+  run(hoist_from_loops, "hoist_from_loops");
+  run(batch_products, "batch_products");
+  run(accumulate_products, "accumulate_products");
+  if (options.linear != Linear::Blas) {  // Then no product may become part of another kernel.
+    run(fuse_attention, "fuse_attention");
   }
-  fuse_pointwise(trace);
-  elide_copies(trace);
-  share_in_place(trace);
+  run(fuse_pointwise, "fuse_pointwise");
+  run(elide_copies, "elide_copies");
+  run(share_in_place, "share_in_place");
+}
+
+void verify_every_trace() {
+  verifies_always = true;
 }
 
 void erase_steps(ops::Trace& trace, const std::vector<bool>& erased) {

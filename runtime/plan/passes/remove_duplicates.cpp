@@ -1,6 +1,7 @@
 #include <bit>
 #include <numeric>
 
+#include "ops/steps/pointwise.h"
 #include "runtime/plan/passes/passes.h"
 
 namespace stillrun {

@@ -1,5 +1,6 @@
 // What the passes ask about the buffers of a trace.
 
+#include "ops/steps/loop.h"
 #include "runtime/plan/passes/passes.h"
 
 namespace stillrun {

@@ -3,6 +3,8 @@
 #include <c10/util/StringUtil.h>
 #include <gtest/gtest.h>
 
+#include "ops/decline.h"
+
 namespace stillrun {
 namespace {
 
@@ -29,14 +31,14 @@ TEST(Shape, CountsNegativeAxesFromTheEnd) {
   const Shape shape{2, 3, 4};
   EXPECT_EQ(shape[-1], 4);
   EXPECT_EQ(shape.axis(-3), 0);
-  EXPECT_THROW(shape[3], c10::IndexError);
-  EXPECT_THROW(shape[-4], c10::IndexError);
-  EXPECT_THROW(Shape()[0], c10::IndexError);
+  EXPECT_THROW(shape[3], ops::Declined);
+  EXPECT_THROW(shape[-4], ops::Declined);
+  EXPECT_THROW(Shape()[0], ops::Declined);
 }
 
 TEST(Shape, RefusesNegativeSizesAndOverflow) {
-  EXPECT_THROW((Shape{2, -1}), c10::Error);
-  EXPECT_THROW((Shape{int64_t{1} << 32, int64_t{1} << 31}), c10::Error);
+  EXPECT_THROW((Shape{2, -1}), ops::Declined);
+  EXPECT_THROW((Shape{int64_t{1} << 32, int64_t{1} << 31}), ops::Declined);
 }
 
 TEST(Shape, ComparesPrintsAndBroadcasts) {

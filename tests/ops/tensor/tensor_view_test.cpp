@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include "ops/decline.h"
 #include "ops/tensor/layout.h"
 
 namespace stillrun {
@@ -26,7 +27,7 @@ TEST(TensorView, RankZeroHasOneElementAndEmptyHasNoBytes) {
 TEST(TensorView, ReshapesOnlyWhereStridesCan) {
   EXPECT_EQ(matrix().reshape({2, 12}).value_or(TensorView()).strides, (Dims{12, 1}));
   EXPECT_FALSE(matrix().transpose(0, 1).reshape({24}));
-  EXPECT_THROW(matrix().expand({4, 5}), c10::Error);
+  EXPECT_THROW(matrix().expand({4, 5}), ops::Declined);
 }
 
 TEST(TensorView, FollowsItsBaseToASliceOfALargerTensor) {

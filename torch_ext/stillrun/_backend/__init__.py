@@ -7,19 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from stillrun._backend.frozen import Frozen
 from stillrun._backend.program import Graph, Program
 from stillrun._compile import settings_of
+from stillrun._export.graph import is_functorch
 from stillrun._export.source import UnsupportedError
 
 warned: set[str] = set()
 
 
 def backend(
-    module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+    module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, **_: object
 ) -> Graph:
-    """The options are those of `stillrun.compile`, and `freeze`. Every `mode` is the same to it."""
+    """The options are those of `stillrun.compile`, and `freeze`. A `mode` or a `name` changes nothing."""
     settings = settings_of({name: value for name, value in (options or {}).items() if name != "freeze"})
     try:
         check_is_inference(module)
@@ -37,11 +39,13 @@ def backend(
 
 def check_is_inference(module: fx.GraphModule) -> None:
     for node in module.graph.nodes:
-        if str(getattr(node.target, "__module__", "")).startswith(("torch._functorch", "torch._C._functorch")):
+        if is_functorch(node.target):
             raise UnsupportedError("stillrun: a graph uses a transform of torch.func")
         for value in pytree.tree_leaves(node.meta.get("example_value")):
             if isinstance(value, Tensor) and value.grad_fn and node.op != "placeholder":
                 raise UnsupportedError("stillrun: a graph needs gradients, which torch.no_grad() would turn off")
+            if is_traceable_wrapper_subclass(value):
+                raise UnsupportedError(f"stillrun: a graph has a tensor subclass, {type(value).__name__}")
             if isinstance(value, Tensor) and value.device.type != "cpu":
                 raise UnsupportedError("stillrun: a graph has tensors that are not on the CPU")
     if torch.is_autocast_enabled("cpu"):

@@ -41,7 +41,7 @@ class Frozen:
         weights = [
             i
             for i, node in enumerate(program.inputs)
-            if i not in program.written
+            if i not in program.written | program.viewed
             and isinstance(inputs[i], Tensor)
             and is_from_unspecialized_param_buffer_source(node._dynamo_source)
         ]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from stillrun._export.graph import named_arguments, translate
+from stillrun._export.graph import named_arguments, results_of, translate
 from stillrun._export.source import Source, UnsupportedError, tuple_of, type_of
 from stillrun._model import Method, StandIn
 
@@ -42,6 +42,10 @@ class Program:
         except Exception as error:
             raise UnsupportedError(f"stillrun: a graph does not trace to ATen's operators: {error}") from error
         self.written = {i for i, example in enumerate(examples) if version_of(example) != versions[i]}
+        traced = [node.meta.get("val") for node in self.module.graph.find_nodes(op="placeholder")]
+        results = [node.meta.get("val") for node in results_of(self.module) if isinstance(node, fx.Node)]
+        # A write through a result that views one of these must reach it, and no copy.
+        self.viewed = {i for i, x in enumerate(traced) if any(share_storage(x, result) for result in results)}
         self.statistics: set[int] = set()  # A norm in training writes to these, and leaves their version as it is.
         for i, placeholder in enumerate(self.module.graph.find_nodes(op="placeholder")):
             for call in map(named_arguments, placeholder.users):
@@ -58,6 +62,10 @@ class Program:
                 inputs[i] = source.let(f"_aten.Float({inputs[i]})")
         results = translate(source, self.module, inputs)
         return Method(StandIn(source.compile(parameters, tuple_of(results), self.settings)), "forward")
+
+
+def share_storage(a: Any, b: Any) -> bool:
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and a.untyped_storage() is b.untyped_storage()
 
 
 def version_of(value: Any) -> int | None:

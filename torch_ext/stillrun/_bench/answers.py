@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch.utils import _pytree as pytree
 
 from stillrun._bench.timing import Job
 from stillrun._call import Call, outcome
 from stillrun._compare import compare
 from stillrun._messages import cause_of
+from stillrun._trees import leaves
 
 # A runner's first calls differ from its steady ones: TorchScript profiles and then optimises, others plan memory.
 CHECKED_CALLS = 4
@@ -40,12 +40,12 @@ class Failure:
 
 def flat(value: Any) -> list[Any]:
     """Copies of its numbers, as tensors. The compiled peers keep no containers, and one of them works on arrays."""
-    leaves = [x for x in pytree.tree_leaves(value) if isinstance(x, int | float) or hasattr(x, "__array__")]
-    return [torch.as_tensor(x).clone() for x in leaves]
+    numbers = [x for x in leaves(value) if isinstance(x, int | float) or hasattr(x, "__array__")]
+    return [torch.as_tensor(x).clone() for x in numbers]
 
 
 def tensors_in(value: Any) -> list[Any]:
-    return flat([x for x in pytree.tree_leaves(value) if hasattr(x, "__array__")])
+    return flat([x for x in leaves(value) if hasattr(x, "__array__")])
 
 
 def answers(job: Job) -> Iterator[Answer]:

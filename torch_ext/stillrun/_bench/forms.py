@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,10 +11,12 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from stillrun import _torchscript as jit
 from stillrun._bench import peers
 from stillrun._bench.timing import Job
 from stillrun._call import Call
 from stillrun._originals import copy_of, is_script, layout_of
+from stillrun._trees import leaves
 
 
 class Flat(nn.Module):
@@ -29,8 +30,7 @@ class Flat(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given = iter(tensors)
         args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(given), tuple(self.call))
-        leaves = pytree.tree_leaves(self.model(*args, **kwargs))
-        numbers = (x for x in leaves if isinstance(x, Tensor | int | float))
+        numbers = (x for x in leaves(self.model(*args, **kwargs)) if isinstance(x, Tensor | int | float))
         return tuple(x if isinstance(x, Tensor) else torch.tensor(x) for x in numbers)
 
 
@@ -52,7 +52,7 @@ def traced(original: Any, call: Call) -> tuple[Any, Call]:
     model, flat_call = flattened(original, call)
     before = [buffer.clone() for buffer in model.buffers()]
     with torch.no_grad():
-        script = torch.jit.trace(model, copy.deepcopy(flat_call.args), check_trace=False)
+        script = jit.trace(model, copy.deepcopy(flat_call.args), check_trace=False)
         for buffer, value in zip(script.buffers(), before, strict=True):  # Tracing has run the model.
             buffer.copy_(value)
     return script.eval(), flat_call
@@ -85,7 +85,7 @@ def aot_inductor(original: Any, call: Call) -> Job:
 
 
 def onnx_runtime(original: Any, call: Call) -> Job:
-    import_module("onnxruntime")  # Its absence should show before the slow export.
+    peers.import_onnx_runtime()  # Its absence should show before the slow export.
     program, call = as_program(original, call)
     with TemporaryDirectory() as folder:
         peers.write_onnx(program, call, Path(folder, "model.onnx"))

@@ -1,17 +1,20 @@
 """The other ways to run a model, each called at its fastest."""
 
+import os
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
+from stillrun import _torchscript as jit
 from stillrun._bench.timing import Job
 from stillrun._call import Call
 
 
 def frozen(script: Any, call: Call) -> Job:
-    return Job.of(torch.jit.freeze(script).forward, call)
+    return Job.of(jit.freeze(script).forward, call)
 
 
 def static_runtime(script: Any, call: Call) -> Job:
@@ -34,13 +37,23 @@ def aot_inductor(path: Path, call: Call) -> Job:
     return Job(package.loader.run, (call.tensors(),))
 
 
+def turn_telemetry_off() -> None:
+    """ONNX Runtime reports to its makers by default. Only this stops it all, and only before the import."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def import_onnx_runtime() -> Any:
+    turn_telemetry_off()
+    return import_module("onnxruntime")
+
+
 def write_onnx(model: Any, call: Call, path: Path) -> None:
+    turn_telemetry_off()  # The exporter may import it.
     torch.onnx.export(model, call.args, path, kwargs=call.kwargs, external_data=False, verbose=False)
 
 
 def onnx_runtime(path: Path, call: Call) -> Job:
-    import onnxruntime
-
+    onnxruntime = import_onnx_runtime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.inter_op_num_threads = 1

@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from stillrun._bench.forms import PEERS
 from stillrun._call import Call
 from stillrun._cli.inputs import parse_inputs
 from stillrun._cli.streams import progress_bar
-from stillrun._files import is_export, read_export, read_script
+from stillrun._files import ModelFile
 
 Document = dict[str, Any]
 
@@ -27,16 +26,16 @@ class Subject(NamedTuple):
 
 
 def open_subject(options: Namespace) -> Subject:
-    path: Path = options.model
-    exported = is_export(path)
+    file = ModelFile.of(options.model)
+    exported = file.is_export()
     call = parse_inputs(options.input, options.seed)
     if exported:
-        program = read_export(path)
+        program = file.read_export()
         if not options.input and program.example_inputs:
             call = Call(tuple(program.example_inputs[0]), dict(program.example_inputs[1]))
         subject = Subject(stillrun.compile(program), program, call)
     else:
-        subject = Subject(stillrun.load(path), read_script(path), call)
+        subject = Subject(stillrun.load(options.model), file.read_script(), call)
 
     needed = [x.name for x in subject.fast._engine.schema().arguments if x.name != "self" and not x.has_default_value()]
     if needed and not (call.args or call.kwargs):

@@ -2,6 +2,7 @@
 
 import math
 import re
+import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from stillrun._call import Call
+from stillrun._files import SAFETENSORS
 
 # A call keeps several copies of each input, and each copy is compared in double precision.
 MOST_ELEMENTS = 2**28
@@ -32,7 +34,7 @@ def parse_inputs(texts: Sequence[str], seed: int) -> Call:
             more = parse_input(text, generator)
             if twice := kwargs.keys() & more.kwargs.keys():
                 raise ValueError(f"'{twice.pop()}' was given already")
-        except (ValueError, RuntimeError, OSError) as error:
+        except (ValueError, RuntimeError, OSError, zipfile.BadZipFile) as error:
             raise ValueError(f"stillrun: --input '{text}': {error}") from error
         args += more.args
         kwargs |= more.kwargs
@@ -68,23 +70,56 @@ def number(text: str) -> int | float:
 
 
 def read_tensors(path: Path) -> Any:
+    """The content tells the format. Named arrays give a dict."""
     with path.open("rb") as file:
-        is_array = file.read(6) == b"\x93NUMPY"
-        file.seek(0)
-        if is_array:
-            import numpy
-
-            array = numpy.load(file, allow_pickle=False)
-            if array.dtype.kind not in "biufc":
-                raise ValueError(f"the array holds {array.dtype}, but a tensor holds numbers")
-            return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
-        try:
+        head = file.read(64)
+    if re.match(SAFETENSORS, head, re.DOTALL):
+        return read_safetensors(path)
+    if head.startswith(b"\x93NUMPY") or is_npz(path):
+        return read_arrays(path)
+    try:
+        with path.open("rb") as file:
             value = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:
-            raise ValueError(
-                "the file is neither .npy nor from torch.save of a tensor, or of a tuple, list or dict of tensors"
-            ) from error
+    except Exception as error:
+        raise ValueError(
+            "the file is neither .npy, .npz, safetensors nor from torch.save of a tensor, or of a tuple, list or dict "
+            "of tensors"
+        ) from error
     return dict(value) if isinstance(value, Mapping) else value
+
+
+def is_npz(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return all(name.endswith(".npy") for name in archive.namelist())
+    return False
+
+
+def read_arrays(path: Path) -> Any:
+    import numpy
+
+    def as_tensor(array: Any) -> torch.Tensor:
+        if array.dtype.kind not in "biufc":
+            raise ValueError(f"the array holds {array.dtype}, but a tensor holds numbers")
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+
+    with path.open("rb") as file:
+        content = numpy.load(file, allow_pickle=False)
+        if isinstance(content, numpy.ndarray):
+            return as_tensor(content)
+        named = {name: as_tensor(array) for name, array in content.items()}
+    unnamed = [f"arr_{index}" for index in range(len(named))]  # as `numpy.savez` calls those given by position
+    return tuple(named[name] for name in unnamed) if named.keys() == set(unnamed) else named
+
+
+def read_safetensors(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        import safetensors.torch
+    except ModuleNotFoundError:
+        raise ValueError("the file needs safetensors. Install the extra stillrun[cli], or that package") from None
+    try:
+        return safetensors.torch.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"the safetensors file is damaged: {error}") from error
 
 
 def make_tensor(text: str, generator: torch.Generator) -> torch.Tensor:

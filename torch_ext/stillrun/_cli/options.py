@@ -13,6 +13,7 @@ forms of --input, one for each argument of the model:
   int64:1x16:0..999   with the least and the greatest value (for integers, 0..1 by default)
   3, 0.5, true, none  a plain value
   batch.npy           real data: .npy, or torch.save of a tensor, tuple, list or dict
+  batch.npz           keywords by their names: .npz or safetensors
   mask=bool:1x16      any of these as a keyword argument
 With no --input, a .pt2 file runs on the example inputs that it holds.
 
@@ -47,7 +48,7 @@ def make_parser() -> argparse.ArgumentParser:
             epilog=f"example:\n  stillrun {name} {example}\n\n{INPUTS}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
         ).add_argument
-        add("model", type=Path, metavar="MODEL", help="a file from torch.jit.save, torch.export.save or Model.save")
+        add("model", type=Path, metavar="MODEL", help="a TorchScript archive, a .pt2 file or a saved stillrun model")
         add("--input", action="append", default=[], metavar="SPEC", help="an argument of the model; see below")
         add("--seed", type=int, default=0, metavar="N", help="of the random inputs (default: %(default)s)")
         add("--threads", type=positive(int, 1024), default=1, metavar="N", help="for each call (default: %(default)s)")

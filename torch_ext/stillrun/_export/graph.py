@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
 
-from stillrun._export.operators import FIRST_RESULT, IGNORED, SQUEEZES, arithmetic, aten
-from stillrun._export.source import Source, UnsupportedError, type_of
+from stillrun._export.higher_order import HigherOrder, casts_on_cpu
+from stillrun._export.operators import FIRST_RESULT, IGNORED, SQUEEZES, TWINS, arithmetic, aten
+from stillrun._export.source import Source, UnsupportedError, example_of, type_of
 
 WITH_EFFECTS = torch.ops.higher_order.with_effects
 CASTS = {"int": "_aten.Int", "float": "_aten.Float", "bool": "_aten.Bool"}
@@ -20,10 +21,6 @@ CASTS = {"int": "_aten.Int", "float": "_aten.Float", "bool": "_aten.Bool"}
 def translate(source: Source, module: fx.GraphModule, inputs: Sequence[str], checks_ranks: bool = False) -> list[str]:
     """Takes an expression for each placeholder, and gives one for each result."""
     return Translator(source, module, checks_ranks).run(inputs)
-
-
-def example_of(value: Any) -> Any:
-    return value.meta.get("val") if isinstance(value, fx.Node) else value
 
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:
@@ -42,11 +39,6 @@ def origin_of(node: fx.Node) -> str:
     frames = re.findall(r'File "([^\r\n]+)", line (\d+)', node.stack_trace or "")
     frames = [frame for frame in frames if not frame[0].startswith(f"{torch.__path__[0]}/")] or frames
     return ":".join(frames[-1]) if frames else ""
-
-
-def casts_on_cpu(device: object, _dtype: object = None, enabled: object = True, *_: object) -> bool:
-    """For the arguments of `torch.autocast`."""
-    return device == "cpu" and bool(enabled)
 
 
 class Translator:
@@ -70,6 +62,23 @@ class Translator:
                     self.source.raise_if(fault, self.source.literal(message))
         self.source.origin = ""
         return self.expressions(results_of(self.module))
+
+    def move_with_views(self, places: Mapping[fx.Node, str]) -> None:
+        """From now on those nodes stand for these variables, and so do the results that view them."""
+        self.values |= places
+        moved = set(places)
+
+        def follow(node: Any) -> bool:
+            is_view = isinstance(node, fx.Node) and (
+                node.target is operator.getitem or getattr(node.target, "is_view", False)
+            )
+            if is_view and node not in moved and follow(node.args[0]):
+                self.values[node] = self.call(node)
+                moved.add(node)
+            return isinstance(node, fx.Node) and node in moved
+
+        for result in results_of(self.module) if places else []:
+            follow(result)
 
     def expression(self, value: Any) -> str:
         found: str = self.values[value] if isinstance(value, fx.Node) else self.source.literal(value)
@@ -97,11 +106,17 @@ class Translator:
             results = self.call_operator(node, args[1])
             return ["None", *(results if isinstance(results, list) else [results])]
         if isinstance(target, HigherOrderOperator):
-            return self.call_with_subgraphs(target.name(), args)
+            return HigherOrder(self.source, self.expression, self.inline).call(node)
         if target is torch.sym_sum:
             return self.source.let(" + ".join(self.expressions(args[0])))
-        value = arithmetic(getattr(target, "__name__", str(target)), self.expressions(args))
-        return self.source.let(self.typed(value, node) if target is operator.pow else value)
+        if is_functorch(target):
+            raise UnsupportedError("stillrun: a graph uses a transform of torch.func")
+        operands = self.expressions(args)
+        if target is operator.pow and type_of(example_of(node)) == "int":
+            message = self.source.literal("stillrun: a power of sizes exceeds 64 bits")
+            self.source.raise_if(f"_prim.abs({arithmetic('pow', operands)}) >= {2.0**63}", message, OverflowError)
+            return self.source.let(arithmetic("integer_pow", operands))
+        return self.source.let(arithmetic(getattr(target, "__name__", str(target)), operands))
 
     @staticmethod
     def typed(number: str, node: fx.Node) -> str:
@@ -134,7 +149,7 @@ class Translator:
             return [result] if several else result
 
         listed = [f"{a.name}={arguments[a.name]}" if a.kwarg_only else arguments[a.name] for a in schema.arguments]
-        call = f"_{schema.name.replace('::', '.')}({', '.join(listed)})"
+        call = f"_{schema.name.replace(TWINS, 'aten').replace('::', '.')}({', '.join(listed)})"
         if several:
             names = [self.source.new_name() for _ in schema.returns]
             self.source.write(f"{', '.join(names)} = {call}")
@@ -162,42 +177,12 @@ class Translator:
             return str(bool(value))
         return f"_aten.Int({self.expression(value)})" if takes_bool_as_int(value, wanted) else self.expression(value)
 
-    def call_with_subgraphs(self, name: str, args: Sequence[Any]) -> list[str]:
-        match name, args:
-            case "cond", (condition, if_true, if_false, operands):
-                return self.branch(condition, if_true, if_false, self.expressions(operands))
-            case "while_loop", (condition, body, carried, others):
-                return self.loop(condition, body, self.expressions(carried), self.expressions(others))
-            case ("wrap_with_set_grad_enabled", (_, body, *operands)) | ("invoke_subgraph", (body, _, *operands)):
-                return self.inline(body, self.expressions(operands))
-            case "wrap_with_autocast", (device, dtype, on, _, body, *operands) if not casts_on_cpu(device, dtype, on):
-                return self.inline(body, self.expressions(operands))
-        raise UnsupportedError(
-            f"stillrun: the graph uses torch.ops.higher_order.{name}. Of control flow, only torch.cond and "
-            "torch.while_loop are supported, and a custom operator that writes only before run_decompositions()"
-        )
-
     def inline(self, subgraph: fx.Node, operands: Sequence[str]) -> list[str]:
         return translate(self.source, self.values[subgraph], operands, self.checks_ranks)
 
-    def branch(self, condition: Any, if_true: fx.Node, if_false: fx.Node, operands: list[str]) -> list[str]:
-        results = [self.source.new_name() for _ in results_of(self.values[if_true])]
-        for header, subgraph in ((f"if {self.expression(condition)}", if_true), ("else", if_false)):
-            with self.source.block(header):
-                self.source.assign(results, self.inline(subgraph, operands))
-        return results
 
-    def loop(self, condition: fx.Node, body: fx.Node, initial: list[str], others: list[str]) -> list[str]:
-        carried = [self.source.let(value) for value in initial]
-
-        def holds() -> str:
-            return f"True if {self.inline(condition, carried + others)[0]} else False"
-
-        goes_on = self.source.let(holds())
-        with self.source.block(f"while {goes_on}"):
-            self.source.assign(carried, self.inline(body, carried + others))
-            self.source.assign([goes_on], [holds()])
-        return carried
+def is_functorch(target: Any) -> bool:
+    return str(getattr(target, "__module__", "")).startswith(("torch._functorch", "torch._C._functorch"))
 
 
 def may_write(target: Any) -> bool:

@@ -6,8 +6,8 @@ They are ordinary branches on sizes and dtypes, so planning decides them and a s
 import ast
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -15,7 +15,7 @@ import torch
 from torch.utils._sympy.printers import PythonPrinter
 
 from stillrun._export.operators import arithmetic
-from stillrun._export.signature import Leaf
+from stillrun._export.signature import Leaf, keys_in
 from stillrun._export.source import DTYPES, Source, UnsupportedError
 
 ADVICE = ". To accept more, export it with other dynamic_shapes or examples"
@@ -69,7 +69,7 @@ class SizeGuards:
     leaves: Sequence[Leaf]
     ranges: Mapping[Any, Any]
     least: int | None  # of any dynamic size. If None, a recorded minimum of 2 is none, as for PyTorch.
-    flag: str | None  # A variable to clear, in place of raising.
+    note_fault: Callable[[str], None] | None  # Writes what a guard that fails does, in place of raising.
     known: dict[sympy.Expr, Quantity] = field(default_factory=dict)
 
     def write(self, formulas: Sequence[str]) -> None:
@@ -86,8 +86,8 @@ class SizeGuards:
             self.check_formula(formula)
 
     def refuse_if(self, fault: str, quantities: Sequence[Quantity], allowed: str) -> None:
-        if self.flag:
-            self.source.write(f"{self.flag} = {self.flag} and not ({fault})")
+        if self.note_fault:
+            self.note_fault(fault)
         else:
             refuse_if(self.source, fault, quantities, allowed + ADVICE)
 
@@ -176,7 +176,7 @@ class FormulaReader(ast.NodeTransformer):
         keys = keys_of(node)
         if keys[:1] == ["flat_args"] and len(keys) == 2:
             return self.leaves[int(keys[1])]
-        by_keys = {(leaf.argument, *(astuple(key)[0] for key in leaf.path)): leaf for leaf in self.leaves}
+        by_keys = {(leaf.argument, *keys_in(leaf.path)): leaf for leaf in self.leaves}
         for spelling in (keys, ["_".join(map(str, keys[:2])), *keys[2:]], keys[1:]):
             if found := by_keys.get(tuple(spelling)):
                 return found

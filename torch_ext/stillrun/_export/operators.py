@@ -1,10 +1,15 @@
 """The operators that are not called as the graph spells them."""
 
+import re
+
 import torch
 
-from stillrun._export.source import UnsupportedError
+from stillrun._export.source import DTYPES, UnsupportedArithmeticError
 
 aten = torch.ops.aten
+
+# The namespace of the operators that stand for those of ATen, under the same names, while a module is exported.
+TWINS = "stillrun_twins"
 
 # Arithmetic on sizes, by the name of the Python function.
 ARITHMETIC = {
@@ -16,7 +21,8 @@ ARITHMETIC = {
             "and_": "&", "or_": "|", "xor": "^", "lshift": "<<", "rshift": ">>",
         }.items()
     },
-    **{name: f"_aten.{name}({{0}})" for name in ("floor", "ceil", "sqrt", "log", "sin", "cos")},
+    **{name: f"_aten.{name}({{0}})" for name in ("floor", "ceil", "sqrt", "log", "sin", "cos", "tan")},
+    **{name: f"_aten.{name}({{0}})" for name in ("sinh", "cosh", "tanh", "asin", "acos", "atan")},
     **{name: f"_prim.{name}({{0}}, {{1}})" for name in ("min", "max")},
     "abs": "_prim.abs({0})",
     "neg": "-{0}",
@@ -25,7 +31,9 @@ ARITHMETIC = {
     "not_": "not {0}",
     "ite": "{1} if {0} else {2}",
     "pow": "_aten.pow({0}, {1})",
-    "log2": "_aten.log(_aten.Float({0}), 2.0)",
+    # TorchScript's own would round: its power of integers is a float, and it divides two logarithms.
+    "integer_pow": f"_aten.Int(_aten.pow(_aten.scalar_tensor({{0}}, dtype={DTYPES[torch.int64]}), {{1}}))",
+    "log2": f"_aten.Float(_aten.log2(_aten.scalar_tensor({{0}}, dtype={DTYPES[torch.float64]})))",
     "round": "_aten.Int(_aten.round({0}))",
     "int": "_aten.Int({0})",
     "trunc": "_aten.Int({0})",
@@ -38,8 +46,10 @@ def arithmetic(function: str, operands: list[str]) -> str:
     name = function.lstrip("_").removeprefix("sym_")
     if name in ("min", "max") and len(operands) > 2:
         return arithmetic(name, [operands[0], arithmetic(name, operands[1:])])
-    if name not in ARITHMETIC or ARITHMETIC[name].count("{") != len(operands):
-        raise UnsupportedError(
+    if name == "round" and operands[1:] == ["None"]:
+        operands = operands[:1]
+    if name not in ARITHMETIC or len(set(re.findall(r"{\d}", ARITHMETIC[name]))) != len(operands):
+        raise UnsupportedArithmeticError(
             f"stillrun: the graph calls {function} on {len(operands)} value(s), which is no operator"
         )
     return ARITHMETIC[name].format(*operands)

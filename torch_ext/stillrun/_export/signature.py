@@ -3,13 +3,15 @@
 import keyword
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
+import torch
 from torch.utils import _pytree as pytree
 
-from stillrun._export.source import Source, tuple_of, type_of
-from stillrun._layout import Layout
+from stillrun._export.source import DTYPES, Source, tuple_of, type_of
+from stillrun._layout import Conventions, Layout
+from stillrun._trees import Path, Tree
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Leaf:
     """A tensor or a number among the arguments."""
 
     argument: str
-    path: tuple[Any, ...]  # pytree's keys within that argument
+    path: Path  # pytree's keys within that argument
     variable: str
     example: Any
 
@@ -57,8 +59,8 @@ class Signature:
         self.source = source
         self.parameters: dict[str, str] = {}
         self.leaves: list[Leaf] = []
-        self.flat_arguments: dict[str, pytree.TreeSpec | None] = {}
-        self.flat_result: pytree.TreeSpec | None = None
+        self.flat_arguments: dict[str, Tree | None] = {}
+        self.flat_result: Tree | None = None
 
         (positional, first), (keywords, rest) = with_leaves(spec, examples)
         self.positional = positional.num_children
@@ -76,9 +78,8 @@ class Signature:
         else:
             variables = [self.source.let(f"{parameter}[{index}]") for index in range(len(examples))]
         self.parameters[parameter] = kind or f"Tuple[{', '.join(map(type_of, examples)) or '()'}]"
-        self.flat_arguments[name] = None if kind else spec
-        paths = [path for path, _ in pytree.tree_leaves_with_path(spec.unflatten(examples))]
-        self.leaves += [Leaf(name, *fields) for fields in zip(paths, variables, examples, strict=True)]
+        self.flat_arguments[name] = None if kind else Tree.of(spec)
+        self.leaves += [Leaf(name, *fields) for fields in zip(paths_of(spec), variables, examples, strict=True)]
 
     def take_apart(self, value: str, spec: pytree.TreeSpec, name: str) -> list[str]:
         if spec.is_leaf():
@@ -102,7 +103,7 @@ class Signature:
     def result(self, spec: pytree.TreeSpec, leaves: list[str], examples: Sequence[Any]) -> str:
         if annotation(spec, examples):
             return self.put_together(spec, leaves)
-        self.flat_result = spec
+        self.flat_result = Tree.of(spec)
         return tuple_of(leaves)
 
     def put_together(self, spec: pytree.TreeSpec, leaves: Sequence[str]) -> str:
@@ -114,9 +115,35 @@ class Signature:
             return f"{{{', '.join(f'{self.source.literal(key)}: {item}' for key, item in pairs)}}}"
         return tuple_of(items) if spec.type is tuple else f"[{', '.join(items)}]"
 
-    def layout(self) -> Layout | None:
-        """None if a call can go straight to the engine."""
-        is_direct = list(self.parameters) == list(self.flat_arguments) and self.positional == len(self.parameters)
-        if is_direct and not any(self.flat_arguments.values()) and self.flat_result is None:
-            return None
-        return Layout(self.flat_arguments, self.positional, self.flat_result)
+    def layout(self, conventions: Conventions) -> Layout | None:
+        """None if every call can go straight to the engine."""
+        layout = Layout(self.flat_arguments, self.positional, self.flat_result, conventions)
+        return None if layout.changes_nothing(list(self.parameters)) and not conventions.defaults else layout
+
+    def describe_leaves(self, result: pytree.TreeSpec, examples: Sequence[Any]) -> None:
+        """For `Model::leaves` in C++."""
+        arguments = [((leaf.argument, *keys_in(leaf.path)), leaf.example) for leaf in self.leaves]
+        results = list(zip(map(keys_in, paths_of(result)), examples, strict=True))
+        for attribute, leaves in (("_stillrun_arguments", arguments), ("_stillrun_results", results)):
+            if rows := [(".".join(map(str, keys)), *dtype_and_shape(x)) for keys, x in leaves if x is not None]:
+                kind = torch._C.TupleType(
+                    [torch._C.StringType.get(), torch._C.IntType.get(), torch._C.ListType.ofInts()]
+                )
+                self.source.add_attribute(attribute, rows, torch._C.ListType(kind))
+
+
+def paths_of(spec: pytree.TreeSpec) -> list[Path]:
+    tree = Tree.of(spec)
+    return tree.paths() if tree else [()]
+
+
+def keys_in(path: Path) -> tuple[Any, ...]:
+    return tuple(astuple(key)[0] for key in path)
+
+
+def dtype_and_shape(example: Any) -> tuple[int, list[int]]:
+    if isinstance(example, torch.Tensor):
+        sizes = [size.node.maybe_as_int() if isinstance(size, torch.SymInt) else size for size in example.shape]
+        return DTYPES.get(example.dtype, -1), [-1 if size is None else size for size in sizes]
+    dtype = {"bool": torch.bool, "int": torch.int64, "float": torch.float64}.get(type_of(example))
+    return DTYPES.get(dtype, -1), []

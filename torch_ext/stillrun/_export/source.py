@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
+from typing import Any
 
 import torch
+from torch import fx
 
 from stillrun import _C
 
@@ -30,6 +32,10 @@ class UnsupportedError(NotImplementedError):
     """The graph holds something that has no translation."""
 
 
+class UnsupportedArithmeticError(UnsupportedError):
+    """That thing is arithmetic on sizes, which an export for fixed sizes would not hold."""
+
+
 class Source:
     """In its text, `_aten.name` is an operator, `_v0` a variable and `self._a0` an attribute.
 
@@ -37,7 +43,7 @@ class Source:
     """
 
     def __init__(self) -> None:
-        self.attributes: dict[str, object] = {}
+        self.attributes: dict[str, tuple[object, Any]] = {}  # each with its type
         self.origin = ""  # the user's file and line for what is written next, which `explain` shows
         self._lines: list[str] = []
         self._names: dict[int, str] = {}  # of the attributes, by identity
@@ -70,8 +76,11 @@ class Source:
 
     def attribute(self, value: object) -> str:
         name = self._names.setdefault(id(value), f"_a{len(self.attributes)}")
-        self.attributes[name] = value
+        self.add_attribute(name, value)
         return f"self.{name}"
+
+    def add_attribute(self, name: str, value: object, kind: Any = None) -> None:
+        self.attributes[name] = value, kind or torch._C._jit_try_infer_type(value).type()
 
     def literal(self, value: object) -> str:
         match value:
@@ -96,8 +105,11 @@ class Source:
         """`parameters` has the type of each by name."""
         signature = ", ".join(["self", *(f"{name}: {annotation}" for name, annotation in parameters.items())])
         text = "\n".join([f"def forward({signature}):", *self._lines, f"    return {result}", ""])
-        typed = {name: (value, torch._C._jit_try_infer_type(value).type()) for name, value in self.attributes.items()}
-        return _C.Engine.from_source(text, typed, settings)
+        return _C.Engine.from_source(text, self.attributes, settings)
+
+
+def example_of(value: Any) -> Any:
+    return value.meta.get("val") if isinstance(value, fx.Node) else value
 
 
 def type_of(example: object) -> str:

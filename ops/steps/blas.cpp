@@ -1,9 +1,12 @@
+#include "ops/steps/blas.h"
+
 #include <ATen/ops/addmm_cpu_dispatch.h>
 #include <ATen/ops/baddbmm_cpu_dispatch.h>
 
 #include <array>
 
-#include "ops/aten.h"
+#include "ops/steps/product.h"
+#include "ops/tensor/header.h"
 
 namespace stillrun::ops {
 namespace {

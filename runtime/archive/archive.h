@@ -19,11 +19,11 @@ struct Archive {
   Options options;  ///< The defaults if `torch.jit.save` wrote it.
 };
 
-/// Errors call the stream `name`.
+/// Checks every checksum. Errors call the stream `name`.
 Archive read_archive(std::istream& in, const std::string& name);
 Archive read_archive(const std::filesystem::path& path);
 
-void write_archive(const Engine& engine, std::ostream& out);
+std::string archive_bytes(const Engine& engine);
 
 /// Replaces the file in one step, once its new contents are on the disk.
 void write_archive(const Engine& engine, const std::filesystem::path& path);

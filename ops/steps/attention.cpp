@@ -1,0 +1,53 @@
+#include "ops/steps/attention.h"
+
+#include <algorithm>
+#include <ostream>
+
+#include "ops/kernels/attention.h"
+
+namespace stillrun::ops {
+
+bool Attention::operands_fit(const Step& step) const {
+  if (!step.has_inputs(kMask + 1) ||
+      !std::ranges::all_of(step.views(), [](const TensorView* view) { return view->holds_floats(4); })) {
+    return false;
+  }
+  const Shape& q = step.inputs[kQuery].shape;
+  const Shape& v = step.inputs[kValue].shape;
+  return v[0] == q[0] && q[1] % v[1] == 0 && step.inputs[kKey].shape == Shape{v[0], v[1], v[2], q[3]} &&
+         step.outputs[0].shape == Shape{q[0], q[1], q[2], v[3]} &&
+         (!step.inputs[kMask].present() || step.inputs[kMask].shape == Shape{q[0], q[1], q[2], v[2]});
+}
+
+bool Attention::strides_fit(const Step& step) const {
+  return step.inputs[kQuery].is_unit(-1) && step.inputs[kKey].is_unit(-1) && step.inputs[kValue].is_unit(-1) &&
+         step.outputs[0].is_unit(-1);
+}
+
+void Attention::print(std::ostream& out) const {
+  out << " scale=" << scale << (causal ? " causal" : "") << (blind_gives_nan ? " blind_gives_nan" : "");
+}
+
+kernels::KernelPtr Attention::lower(const Step& step, Lowering& lowering) const {
+  const TensorView& key = step.inputs[kKey];
+  const TensorView& out = step.outputs[0];
+  return make_kernel(kernels::Attention{.batch = out.shape[0],
+                                        .heads = out.shape[1],
+                                        .queries = out.shape[2],
+                                        .keys = key.shape[2],
+                                        .depth = key.shape[3],
+                                        .value_depth = out.shape[3],
+                                        .heads_per_key = out.shape[1] / key.shape[1],
+                                        .q_strides = step.inputs[kQuery].strides,
+                                        .k_strides = key.strides,
+                                        .v_strides = step.inputs[kValue].strides,
+                                        .mask_strides = step.inputs[kMask].strides,
+                                        .out_strides = out.strides,
+                                        .scale = scale,
+                                        .has_mask = step.inputs[kMask].present(),
+                                        .causal = causal,
+                                        .blind_gives_nan = blind_gives_nan},
+                     lowering.target);
+}
+
+}  // namespace stillrun::ops

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "ops/kernels/epilogue.h"
+#include "ops/step.h"
+
+namespace stillrun::ops {
+
+/// The inputs of a contraction. The last three may be absent; the addend has the output's shape.
+enum ContractionInput : uint8_t { kLeft, kRight, kScale, kBias, kAddend };
+
+/// `activation(alpha * sum * scale + bias + beta * addend)`.
+struct Epilogue {
+  double alpha = 1, beta = 1;
+  kernels::Activation activation;
+};
+
+/// What products and convolutions have in common: sums of products, and then an epilogue.
+class Contraction : public Work {
+ public:
+  /// The axis of the output along which the scale and the bias run.
+  virtual int64_t column_axis(const Step& step) const = 0;
+
+  /// BLAS applies alpha and the addend, and nothing else of an epilogue.
+  virtual bool is_blas() const { return false; }
+
+  bool operands_fit(const Step& step) const override;
+  bool strides_fit(const Step& step) const override;
+  bool may_overwrite(const Step& /*step*/, size_t input) const override { return input == kAddend; }
+  bool may_raise() const override { return false; }
+  Contraction* contraction() final { return this; }
+  void print(std::ostream& out) const override;
+
+  Epilogue epilogue;
+
+ protected:
+  Contraction(const char* kind, const Epilogue& epilogue) : Work(kind), epilogue(epilogue) {}
+
+  kernels::Epilogue lower_epilogue(const Step& step) const;
+};
+
+}  // namespace stillrun::ops

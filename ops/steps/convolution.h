@@ -1,0 +1,24 @@
+#pragma once
+
+#include "ops/steps/contraction.h"
+#include "ops/steps/sliding.h"
+
+namespace stillrun::ops {
+
+/// Of a batch of images, by constant filters.
+struct Convolution final : Contraction {
+  static constexpr char kKind[] = "convolution";
+
+  Convolution(const Sliding& sliding, int64_t groups) : Contraction(kKind, {}), sliding(sliding), groups(groups) {}
+
+  int64_t column_axis(const Step& /*step*/) const override { return 1; }
+
+  bool operands_fit(const Step& step) const override;
+  void print(std::ostream& out) const override;
+  kernels::KernelPtr lower(const Step& step, Lowering& lowering) const override;
+
+  Sliding sliding;
+  int64_t groups;
+};
+
+}  // namespace stillrun::ops

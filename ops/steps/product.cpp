@@ -1,0 +1,51 @@
+#include "ops/steps/product.h"
+
+#include <ostream>
+
+#include "ops/kernels/gemm.h"
+#include "ops/steps/blas.h"
+#include "ops/trace.h"
+
+namespace stillrun::ops {
+
+bool Product::operands_fit(const Step& step) const {
+  if (!Contraction::operands_fit(step) || step.outputs[0].rank() < 2) {
+    return false;
+  }
+  const TensorView& out = step.outputs[0];
+  const int64_t depth = step.inputs[kLeft].shape[-1];
+  return step.inputs[kLeft].shape == out.narrow(-1, 0, depth).shape &&
+         step.inputs[kRight].shape == out.narrow(-2, 0, depth).shape &&
+         (blas ? !epilogue.activation.op && !step.inputs[kScale].present() : out.dtype == c10::kFloat);
+}
+
+bool Product::strides_fit(const Step& step) const {
+  return Contraction::strides_fit(step) && (blas || step.inputs[kLeft].is_unit(-1));
+}
+
+void Product::print(std::ostream& out) const {
+  Contraction::print(out << (blas ? " blas" : ""));
+}
+
+kernels::KernelPtr Product::lower(const Step& step, Lowering& lowering) const {
+  if (blas) {
+    return make_blas_kernel(step, lowering.headers);
+  }
+  const TensorView& left = step.inputs[kLeft];
+  const TensorView& right = step.inputs[kRight];
+  const TensorView& out = step.outputs[0];
+  return make_kernel(kernels::Gemm{out.shape.dims(), left.shape[-1], left.strides, right.strides, out.strides,
+                                   is_packable(right, lowering.trace), lower_epilogue(step)},
+                     lowering.target);
+}
+
+bool is_packable(const TensorView& right, const Trace& trace) {
+  for (int64_t axis = 0; axis < right.rank() - 2; ++axis) {
+    if (right.shape[axis] > 1 && right.strides[axis] != 0) {
+      return false;
+    }
+  }
+  return trace.buffer(right).is_constant() && right.step == 0;
+}
+
+}  // namespace stillrun::ops

@@ -1,0 +1,133 @@
+"""Compiles a plain module, by exporting it on examples."""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._python_dispatch import BaseTorchDispatchMode, _disable_current_modes
+
+from stillrun._call import Call, outcome
+from stillrun._capture import dimensions
+from stillrun._capture.examples import across_size_one, conventions_of, in_order
+from stillrun._capture.exporter import export
+from stillrun._check import check
+from stillrun._copies import copy_module
+from stillrun._export.program import Export, compile_exports
+from stillrun._export.source import UnsupportedArithmeticError, UnsupportedError
+from stillrun._hugging_face import caches_as_pytrees
+from stillrun._model import Model
+from stillrun._tracing import tracing
+
+ADVICE = (
+    "Try stillrun.compile(model) with no examples, which scripts it, or "
+    'torch.compile(model, backend="stillrun"), which runs in Python what it cannot capture.'
+)
+
+
+def compile_module(module: nn.Module, example: Call, dynamic_shapes: Any, settings: dict[str, str]) -> Model:
+    with tracing(), caches_as_pytrees(), _disable_current_modes():
+        example = in_order(module, example, keep_order=isinstance(dynamic_shapes, list | tuple))
+        try:
+            capture = Capture(module, settings)
+            model = capture.add(example, dynamic_shapes)
+        except Exception as error:
+            cause = str(error).strip().partition("\n\n")[0].removeprefix("stillrun: ")
+            if isinstance(error, GuardOnDataDependentSymNode):
+                cause += "\nWrite control flow that depends on data with torch.cond or torch.while_loop."
+            raise RuntimeError(f"stillrun: cannot capture {type(module).__name__}: {cause}\n{ADVICE}") from error
+
+        # Many models, and PyTorch's own layers, take another path at size 1. That path gets a graph of its own.
+        for other in across_size_one(example, capture.exports[0][0]) if dynamic_shapes is None else []:
+            if refuses(model, other):
+                with suppress(Exception):  # Then the guards go on refusing such sizes.
+                    outcome(copy_module(module), other)
+                    model = capture.add(other, None)
+    return model
+
+
+class Capture:
+    """The exports of one module, each with the example that it was made on."""
+
+    def __init__(self, module: nn.Module, settings: dict[str, str]) -> None:
+        self.module, self.settings = module, settings
+        # All the exports share these tensors. An export only reads parameters, so those can be the user's own.
+        self.subject = copy_module(module, shares=lambda tensor: isinstance(tensor, nn.Parameter))
+        self.exports: list[tuple[Export, Call]] = []
+
+    def add(self, example: Call, dynamic_shapes: Any) -> Model:
+        """Gives a model of all the exports so far."""
+        earlier, errors = self.exports, []
+        models: list[Model] = []
+
+        def works(shapes: Any, admits_size_one: bool) -> bool:
+            try:
+                model, self.exports = self.try_to_add(earlier, example, shapes, admits_size_one)
+            except Exception as error:
+                if not models and is_hopeless(error):
+                    raise
+                errors.append(error)
+                return False
+            models[:] = [model]
+            return True
+
+        if dynamic_shapes is None:
+            tensors = example.tensors()
+            dimensions.search(tensors, lambda choice: works(choice.dynamic_shapes(tensors), choice.admits_size_one))
+        elif not works(dynamic_shapes, admits_size_one=True):
+            works(dynamic_shapes, admits_size_one=False)
+        if not models:
+            raise errors[-1]
+        return models[0]
+
+    def try_to_add(
+        self, earlier: list[tuple[Export, Call]], example: Call, dynamic_shapes: Any, admits_size_one: bool
+    ) -> tuple[Model, list[tuple[Export, Call]]]:
+        new, edited = export(self.subject, example, dynamic_shapes, admits_size_one)
+        exports = [*earlier, (new, example)]
+        exports.sort(key=lambda pair: sum(tensor.numel() for tensor in pair[1].tensors()))  # the most general last
+        conventions = replace(conventions_of(self.module, example), edited=edited)
+        model = compile_exports([each for each, _ in exports], self.settings, conventions)
+        self.check(model, example)
+        return model, exports
+
+    def check(self, model: Model, example: Call) -> None:
+        """The second call shows state that the export did not see."""
+        with suppress(AssertionError):
+            check(model, self.module, [example, example])
+            return
+        # A model that rounds or compares can make much of the last bit of a sum. ATen's own operators have eager's.
+        try:
+            check(without_plans(copy.deepcopy(model)), self.module, [example, example])
+        except AssertionError as difference:
+            raise ValueError(
+                f"called twice on the examples, the export differs from the module. {difference} An export keeps "
+                "state only in buffers, sets no seed, and changes no argument other than a tensor, a list or a dict."
+            ) from None
+
+
+def without_plans(model: Model) -> Callable[..., Any]:
+    """Under any dispatch mode, a model runs operator by operator."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with BaseTorchDispatchMode():
+            return model(*args, **kwargs)
+
+    return call
+
+
+def is_hopeless(error: Exception) -> bool:
+    """Whether fewer dynamic dimensions would not help."""
+    is_lasting = isinstance(error, GuardOnDataDependentSymNode | UnsupportedError | MemoryError)
+    return is_lasting and not isinstance(error, UnsupportedArithmeticError)
+
+
+def refuses(model: Model, call: Call) -> bool:
+    try:
+        outcome(copy.deepcopy(model), call)
+    except Exception:
+        return True
+    return False

@@ -1,0 +1,71 @@
+"""Copies of a user's module, such that running the copy leaves the module as it was."""
+
+import copy
+import gc
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+# A copy shares these with its source, so nothing that they refer to matters.
+SHARED = (type, types.ModuleType, types.CodeType, types.FrameType, types.BuiltinFunctionType, str, bytes, int, float)
+CONTAINERS = (nn.Module, dict, list, tuple, set, types.MethodType)
+
+
+def copy_module(module: nn.Module, shares: Callable[[Tensor], bool] = lambda _: False) -> nn.Module:
+    """A deep copy, which has the very tensors that `shares` picks.
+
+    `deepcopy` alone refuses a tensor computed from parameters, and a lock or an open file, which this shares. It also
+    leaves a hook's closure pointing at the source.
+    """
+    memo: dict[int, Any] = {}
+    cells: dict[int, tuple[types.CellType, types.CellType]] = {}
+    for value in reachable(module):
+        if isinstance(value, Tensor):
+            if shares(value) or not value.is_leaf:
+                memo[id(value)] = value if shares(value) else value.detach().clone()
+        elif isinstance(value, types.FunctionType):
+            if value.__closure__:
+                pairs = [cells.setdefault(id(cell), (cell, types.CellType())) for cell in value.__closure__]
+                memo[id(value)] = with_closure(value, tuple(new for _, new in pairs))
+        elif not can_copy(value):
+            memo[id(value)] = value
+    result = copy.deepcopy(module, memo)
+    for old, new in cells.values():
+        for contents in gc.get_referents(old):  # There are none if the variable is unbound.
+            new.cell_contents = copy.deepcopy(contents, memo)
+    return result
+
+
+def reachable(root: object) -> Iterator[object]:
+    """What a deep copy would meet, and the variables of closures."""
+    seen, pending = {id(root)}, [root]
+    while pending:
+        yield (value := pending.pop())
+        if isinstance(value, types.FunctionType):
+            children = gc.get_referents(*value.__closure__ or ())
+        else:
+            children = gc.get_referents(value) if not isinstance(value, Tensor) and can_copy(value) else []
+        for child in children:
+            if id(child) not in seen and not isinstance(child, SHARED):
+                seen.add(id(child))
+                pending.append(child)
+
+
+def can_copy(value: object) -> bool:
+    if isinstance(value, CONTAINERS) or hasattr(type(value), "__deepcopy__"):
+        return True
+    try:
+        return not isinstance(value.__reduce_ex__(4), str)
+    except Exception:
+        return False
+
+
+def with_closure(function: types.FunctionType, cells: tuple[types.CellType, ...]) -> types.FunctionType:
+    result = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    result.__kwdefaults__ = function.__kwdefaults__
+    for name in ("__name__", "__qualname__", "__module__", "__annotations__"):
+        setattr(result, name, getattr(function, name))
+    vars(result).update(vars(function))
+    return result
