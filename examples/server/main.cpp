@@ -5,8 +5,10 @@
 
 #include <charconv>
 #include <iostream>
+#include <mutex>
 #include <span>
 
+#include "metadata.h"
 #include "protocol.h"
 
 namespace server {
@@ -22,6 +24,8 @@ constexpr std::string_view kUsage = R"(usage: server MODEL_FILE [OPTION VALUE]..
   --threads   connections served at once (the number of cores, at least 8)
   --max-body  in bytes (8388608)
 )";
+
+constexpr const char* kJsonLength = "Inference-Header-Content-Length";
 
 struct Settings {
   std::filesystem::path file;
@@ -63,11 +67,25 @@ std::optional<Settings> read_settings(std::span<char*> words) {
 
 void send(Response& response, const Reply& reply) {
   response.status = reply.status;
-  response.set_content(reply.body, "application/json");
+  if (reply.json_bytes) {
+    response.set_header(kJsonLength, std::to_string(*reply.json_bytes));
+  }
+  response.set_content(reply.body, reply.json_bytes ? "application/octet-stream" : "application/json");
 }
 
-Reply no_such_model(const Request& request) {
-  return failure(404, "unknown model '" + request.matches.str(1) + "'");
+/// The route's first two groups are the model's name and, if given, its version.
+std::optional<Reply> no_such_model(const Request& request, const Served& served) {
+  if (request.matches[1] != served.name) {
+    return failure(404, "unknown model '" + request.matches.str(1) + "'");
+  }
+  if (request.matches[2].matched && request.matches[2] != kModelVersion) {
+    return failure(404, "unknown version '" + request.matches.str(2) + "': the only one is " + kModelVersion);
+  }
+  return std::nullopt;
+}
+
+Reply too_large(size_t limit) {
+  return failure(413, c10::str("the body is larger than ", limit, " bytes"));
 }
 
 /// Reads the body whatever its content type: curl's default is a form, which httplib would limit to 8 KB.
@@ -75,7 +93,7 @@ Reply no_such_model(const Request& request) {
 std::optional<Reply> read_body(const Request& request, const httplib::ContentReader& read, size_t limit,
                                std::string& body) {
   if (request.is_multipart_form_data()) {
-    read([](const httplib::MultipartFormData&) { return true; }, [](const char*, size_t) { return true; });
+    read([](const auto& /*part*/) { return true; }, [](const char*, size_t) { return true; });
     return failure(400, "the body must be JSON, not a multipart form");
   }
   size_t size = 0;  // Counted here, since a body in chunks or compressed does not declare it.
@@ -84,46 +102,54 @@ std::optional<Reply> read_body(const Request& request, const httplib::ContentRea
     body.append(data, size <= limit ? count : 0);
     return true;
   });
-  if (size > limit || request.get_header_value<uint64_t>("Content-Length") > limit) {
-    return failure(413, c10::str("the body is larger than ", limit, " bytes"));
+  size_t declared = 0;
+  if (size > limit || (read_number(request.get_header_value("Content-Length"), declared) && declared > limit)) {
+    return too_large(limit);
   }
   return whole ? std::nullopt : std::optional(failure(400, "the body could not be read"));
 }
 
-void add_routes(httplib::Server& http, const stillrun::Model& model, const Settings& settings) {
-  http.Post("/v2/models/([^/]+)/infer", [&](const Request& request, Response& response,
-                                            const httplib::ContentReader& read) {
-    std::string body;
-    if (const std::optional<Reply> refusal = read_body(request, read, settings.max_body, body)) {
-      return send(response, *refusal);
-    }
-    send(response, request.matches[1] == settings.name ? infer(model, settings.name, body) : no_such_model(request));
+Reply answer(const Request& request, const Served& served, std::string_view body) {
+  // Requests run side by side, each on one thread. OpenMP and MKL keep a count for each thread.
+  thread_local std::once_flag counted;
+  std::call_once(counted, at::init_num_threads);
+
+  size_t json_bytes = body.size();
+  if (request.has_header(kJsonLength) &&
+      !(read_number(request.get_header_value(kJsonLength), json_bytes) && json_bytes <= body.size())) {
+    return failure(400, c10::str(kJsonLength, " must be a number up to ", body.size(), ", the bytes of the body"));
+  }
+  return infer(served, body.substr(0, json_bytes), body.substr(json_bytes));
+}
+
+void add_routes(httplib::Server& http, const Served& served, size_t max_body) {
+  const std::string model = "/v2/models/([^/]+)(?:/versions/([^/]+))?";
+  http.Post(model + "/infer",
+            [&served, max_body](const Request& request, Response& response, const httplib::ContentReader& read) {
+              std::string body;
+              std::optional<Reply> refusal = read_body(request, read, max_body, body);
+              refusal = refusal ? refusal : no_such_model(request, served);
+              send(response, refusal ? *refusal : answer(request, served, body));
+            });
+  http.Get(model + "/ready", [&](const Request& request, Response& response) {
+    send(response, no_such_model(request, served).value_or(ready(served)));
   });
-  http.Get("/v2/models/([^/]+)/ready", [&](const Request& request, Response& response) {
-    send(response, request.matches[1] == settings.name ? ready(settings.name) : no_such_model(request));
+  http.Get(model, [&](const Request& request, Response& response) {
+    send(response, no_such_model(request, served).value_or(model_metadata(served)));
   });
+  http.Get("/v2/?", [](const Request&, Response& response) { send(response, server_metadata()); });
   // The model is loaded before the port opens, so a server that answers is ready.
   http.Get("/v2/health/(live|ready)", [](const Request& request, Response& response) {
     send(response, {200, "{\"" + request.matches.str(1) + "\":true}"});
   });
-  http.set_error_handler([](const Request&, Response& response) {
-    if (response.body.empty()) {
+  http.set_error_handler([max_body](const Request&, Response& response) {
+    if (response.status == 413) {
+      send(response, too_large(max_body));
+    } else if (response.body.empty()) {
       send(response, failure(response.status, response.status == 404 ? "unknown route" : "bad HTTP request"));
     }
   });
 }
-
-/// Requests run side by side, each on one thread.
-struct Workers : httplib::ThreadPool {
-  using ThreadPool::ThreadPool;
-
-  void enqueue(std::function<void()> connection) override {
-    ThreadPool::enqueue([connection = std::move(connection)] {
-      at::init_num_threads();  // OpenMP and MKL keep a count for each thread.
-      connection();
-    });
-  }
-};
 
 /// Gives the port.
 int open_port(httplib::Server& http, const Settings& settings) {
@@ -146,14 +172,14 @@ int open_port(httplib::Server& http, const Settings& settings) {
 
 bool serve(const Settings& settings) {
   at::set_num_threads(1);
-  const auto model = stillrun::Model::load(settings.file);
+  const Served served(settings.name, stillrun::Model::load(settings.file));
 
   httplib::Server http;
-  http.new_task_queue = [&] { return new Workers(settings.threads); };
+  http.new_task_queue = [&] { return new httplib::ThreadPool(settings.threads); };
   http.set_payload_max_length(settings.max_body);
   http.set_keep_alive_max_count(100);  // A connection holds its thread, so this is how long a turn lasts.
   http.set_tcp_nodelay(true);
-  add_routes(http, model, settings);
+  add_routes(http, served, settings.max_body);
 
   const int port = open_port(http, settings);
   std::cout << "serving " << settings.name << " on " << settings.host << ':' << port << std::endl;

@@ -4,21 +4,24 @@
 
 #include <algorithm>
 
-#include "tensors.h"
-
 namespace server {
 namespace {
 
 constexpr int kMaxDepth = 64;
 
-using NamedValues = std::vector<std::pair<std::string, c10::IValue>>;
+/// A leaf of the model's result.
+struct Output {
+  std::string name;   // By position, such as "output.0".
+  std::string field;  // Such as "logits" or "hidden_states.0".
+  c10::IValue value;
+  bool binary = false;
+};
 
-Reply reply(int status, const Json& body) {
-  return {status, body.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace)};
-}
-
-/// Runs before the parser: it allocates for each level, and printing what it made recurses.
-void check_depth(std::string_view text) {
+/// Runs before the parser: it allocates for each level, and printing what it made recurses. It also puts quotes around
+/// NaN and the infinities, which Python's clients leave bare.
+std::string prepare(std::string_view text) {
+  std::string prepared;
+  size_t copied = 0;
   int depth = 0;
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
@@ -31,14 +34,21 @@ void check_depth(std::string_view text) {
       --depth;
     } else if ((c == '[' || c == '{') && ++depth > kMaxDepth) {
       reject("the JSON is nested more than ", kMaxDepth, " deep");
+    } else if (c == 'N' || c == 'I' || c == '-') {
+      for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+        if (i >= copied && text.substr(i).starts_with(word)) {
+          prepared.append(text.substr(copied, i - copied)).append(c10::str('"', word, '"'));
+          copied = i + word.size();
+        }
+      }
     }
   }
+  return prepared.append(text.substr(copied));
 }
 
 Json parse(std::string_view text) {
-  check_depth(text);
   try {
-    return Json::parse(text);
+    return Json::parse(prepare(text));
   } catch (const Json::exception& error) {
     reject("malformed JSON: ", error.what());
   }
@@ -66,7 +76,7 @@ c10::IValue to_argument(const at::Tensor& tensor, const c10::Type& type) {
 }
 
 /// The model itself reports a missing input, and one of the wrong type.
-stillrun::Model::Keywords bind_inputs(const Json& inputs, const c10::FunctionSchema& schema) {
+stillrun::Model::Keywords bind_inputs(const Json& inputs, std::string_view binary, const c10::FunctionSchema& schema) {
   stillrun::Model::Keywords keywords;
   for (const Json& input : inputs) {
     const std::string name = name_of(input);
@@ -78,83 +88,127 @@ stillrun::Model::Keywords bind_inputs(const Json& inputs, const c10::FunctionSch
       reject("repeated input '", name, "'");
     }
     try {
-      keywords[name] = to_argument(decode_tensor(input), *schema.arguments()[*index].type());
+      keywords[name] = to_argument(decode_tensor(input, binary), *schema.arguments()[*index].type());
     } catch (const std::invalid_argument& error) {
       reject("input '", name, "': ", error.what());
     }
   }
+  if (!binary.empty()) {
+    reject("the body has ", binary.size(), " bytes after the JSON that belong to no input");
+  }
   return keywords;
 }
 
-/// Names each leaf of a result by its path, such as "output.0" or "output.logits". None has no leaves.
-void flatten(const std::string& path, const c10::IValue& value, NamedValues& leaves) {
+/// Adds each leaf of `whole.value`. None has no leaves.
+void flatten(const Output& whole, std::vector<Output>& leaves) {
+  const auto add = [&](const std::string& key, const std::string& field, const c10::IValue& value) {
+    flatten({whole.name + '.' + key, whole.field.empty() ? field : whole.field + '.' + field, value}, leaves);
+  };
+  const c10::IValue& value = whole.value;
   if (value.isTuple() || value.isList()) {
     const c10::ArrayRef<c10::IValue> items =
         value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef();
+    const auto fields = value.isTuple() ? value.toTupleRef().type()->schema() : nullptr;  // Of a named tuple.
     for (size_t i = 0; i < items.size(); ++i) {
-      flatten(c10::str(path, '.', i), items[i], leaves);
+      add(std::to_string(i), fields ? fields->arguments()[i].name() : std::to_string(i), items[i]);
     }
   } else if (value.isGenericDict()) {
     for (const auto& entry : value.toGenericDict()) {
-      flatten(c10::str(path, '.', entry.key()), entry.value(), leaves);
+      add(c10::str(entry.key()), c10::str(entry.key()), entry.value());
     }
   } else if (!value.isNone()) {
-    leaves.emplace_back(path, value);
+    leaves.push_back(whole);
   }
 }
 
-NamedValues select_outputs(const NamedValues& results, const Json& requested) {
-  NamedValues selected;
-  for (const Json& output : requested) {
-    const std::string name = name_of(output);
-    const auto has_name = [&](const auto& result) { return result.first == name; };
-    const auto found = std::ranges::find_if(results, has_name);
-    if (found == results.end()) {
+std::vector<Output> outputs_of(const Served& served, const c10::IValue& result, bool binary) {
+  std::vector<Output> outputs;
+  flatten({"output", "", result}, outputs);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    outputs[i].binary = binary;
+    if (served.leaves.results.size() == outputs.size()) {  // An export's classes reach C++ as flat tuples.
+      outputs[i].field = served.leaves.results[i].name;
+    }
+  }
+  return outputs;
+}
+
+bool flag(const Json& object, const char* name, bool otherwise) {
+  const Json* value = parameter(object, name);
+  if (value && !value->is_boolean()) {
+    reject("the parameter '", name, "' must be true or false");
+  }
+  return value ? value->get<bool>() : otherwise;
+}
+
+/// Each comes back under the name that it was asked for by.
+std::vector<Output> select_outputs(const std::vector<Output>& outputs, const Json& requested) {
+  std::vector<Output> selected;
+  for (const Json& request : requested) {
+    const std::string name = name_of(request);
+    auto found = std::ranges::find(outputs, name, &Output::name);
+    if (found == outputs.end()) {
+      found = std::ranges::find_if(outputs, [&](const Output& output) {
+        return !output.field.empty() && (name == output.field || name == "output." + output.field);
+      });
+    }
+    if (found == outputs.end()) {
       reject("unknown output '", name, "'");
     }
-    if (std::ranges::any_of(selected, has_name)) {
+    if (std::ranges::find(selected, name, &Output::name) != selected.end()) {
       reject("repeated output '", name, "'");
     }
-    selected.push_back(*found);
+    selected.push_back({name, found->field, found->value, flag(request, "binary_data", found->binary)});
   }
   return selected;
 }
 
-Json encode_output(const c10::IValue& value) {
+Json encode_output(const c10::IValue& value, std::string* binary) {
   if (value.isTensor()) {
-    return encode_tensor(value.toTensor());
+    return encode_tensor(value.toTensor(), binary);
   }
   if (value.isScalar()) {
     const c10::Scalar number = value.toScalar();
-    return encode_tensor(at::scalar_tensor(number, number.type()));
+    return encode_tensor(at::scalar_tensor(number, number.type()), binary);
   }
   if (value.isString()) {
-    return {{"datatype", "BYTES"}, {"shape", Json::array()}, {"data", Json::array({value.toStringRef()})}};
+    return encode_string(value.toStringRef(), binary);
   }
   reject("the protocol has no datatype for a result of ", value.tagKind());
 }
 
-Json respond(const stillrun::Model& model, const std::string& model_name, const Json& request) {
-  Json response{{"model_name", model_name}, {"outputs", Json::array()}};
+Reply respond(const Served& served, const Json& request, std::string_view binary_inputs) {
+  Json response{{"model_name", served.name}, {"model_version", kModelVersion}, {"outputs", Json::array()}};
   if (request.contains("id")) {
     response["id"] = member(request, "id", Json::value_t::string);
   }
-  const auto keywords = bind_inputs(member(request, "inputs", Json::value_t::array), model.schema());
+  const auto keywords =
+      bind_inputs(member(request, "inputs", Json::value_t::array), binary_inputs, served.model.schema());
   const Json requested = request.contains("outputs") ? member(request, "outputs", Json::value_t::array) : Json();
+  const bool all_binary = flag(request, "binary_data_output", false);
 
-  NamedValues results;
-  flatten("output", model.run({}, keywords), results);
-  for (const auto& [name, value] : requested.empty() ? results : select_outputs(results, requested)) {
-    response["outputs"].emplace_back(encode_output(value))["name"] = name;
+  std::vector<Output> outputs = outputs_of(served, served.model.run({}, keywords), all_binary);
+  if (!requested.empty()) {
+    outputs = select_outputs(outputs, requested);
   }
-  return response;
+  std::string binary;
+  for (const Output& output : outputs) {
+    response["outputs"].emplace_back(encode_output(output.value, output.binary ? &binary : nullptr))["name"] =
+        output.name;
+  }
+  Reply answer = reply(200, response);
+  if (std::ranges::any_of(outputs, &Output::binary)) {
+    answer.json_bytes = answer.body.size();
+    answer.body += binary;
+  }
+  return answer;
 }
 
 }  // namespace
 
-Reply infer(const stillrun::Model& model, const std::string& model_name, std::string_view body) {
+Reply infer(const Served& served, std::string_view json, std::string_view binary) {
   try {
-    return reply(200, respond(model, model_name, parse(body)));
+    return respond(served, parse(json), binary);
   } catch (const c10::Error& error) {
     return failure(400, error.what_without_backtrace());
   } catch (const std::exception& error) {
@@ -162,8 +216,8 @@ Reply infer(const stillrun::Model& model, const std::string& model_name, std::st
   }
 }
 
-Reply ready(const std::string& model_name) {
-  return reply(200, {{"name", model_name}, {"ready", true}});
+Reply reply(int status, const Json& body) {
+  return {status, body.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace), std::nullopt};
 }
 
 Reply failure(int status, std::string_view cause) {

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <span>
 #include <utility>
@@ -157,6 +158,30 @@ Elements collect(const Json& data, c10::IntArrayRef shape) {
   return elements;
 }
 
+at::Tensor decode_binary(const Json& size, const Datatype& type, c10::IntArrayRef shape, std::string_view& binary) {
+  const std::optional<size_t> bytes = to_element<size_t>(size);
+  if (!bytes || *bytes > binary.size()) {
+    reject("binary_data_size is ", excerpt(size), ", but ", binary.size(), " bytes are left after the JSON");
+  }
+  const size_t element = c10::elementSize(type.dtype);
+  const int64_t count = c10::multiply_integers(shape);
+  if (*bytes % element != 0 || std::cmp_not_equal(*bytes / element, count)) {
+    reject("the shape ", shape, " has ", count, " elements of ", element, " bytes, but binary_data_size is ", *bytes);
+  }
+  const std::string_view data = std::exchange(binary, binary.substr(*bytes)).substr(0, *bytes);
+  if (type.dtype == c10::kBool && data.find_first_not_of(std::string_view("\0\1", 2)) != std::string_view::npos) {
+    reject("the data holds a byte other than 0 and 1, which does not fit BOOL");
+  }
+  at::Tensor tensor = at::empty(shape, type.dtype);
+  std::ranges::copy(data, static_cast<char*>(tensor.mutable_data_ptr()));
+  return tensor;
+}
+
+Json encode_binary(std::string_view datatype, c10::IntArrayRef shape, std::string_view data, std::string& binary) {
+  binary += data;
+  return {{"datatype", datatype}, {"shape", shape.vec()}, {"parameters", {{"binary_data_size", data.size()}}}};
+}
+
 }  // namespace
 
 const Json& member(const Json& object, const char* key, Json::value_t type) {
@@ -167,7 +192,20 @@ const Json& member(const Json& object, const char* key, Json::value_t type) {
   return *found;
 }
 
-at::Tensor decode_tensor(const Json& json) {
+const Json* parameter(const Json& object, const char* name) {
+  if (!object.contains("parameters")) {
+    return nullptr;
+  }
+  const Json& parameters = member(object, "parameters", Json::value_t::object);
+  return parameters.contains(name) ? &parameters[name] : nullptr;
+}
+
+std::string_view datatype_of(c10::ScalarType dtype) {
+  const auto type = std::ranges::find(kDatatypes, dtype, &Datatype::dtype);
+  return type != kDatatypes.end() ? type->name : dtype == c10::ScalarType::Undefined ? "BYTES" : "";
+}
+
+at::Tensor decode_tensor(const Json& json, std::string_view& binary) {
   const Json& name = member(json, "datatype", Json::value_t::string);
   const auto type = std::ranges::find(kDatatypes, name.get<std::string_view>(), &Datatype::name);
   if (type == kDatatypes.end()) {
@@ -175,6 +213,9 @@ at::Tensor decode_tensor(const Json& json) {
   }
   const std::vector<int64_t> shape = decode_shape(member(json, "shape", Json::value_t::array));
   // The data is counted first, so a shape alone cannot make the server allocate.
+  if (const Json* size = parameter(json, "binary_data_size")) {
+    return decode_binary(*size, *type, shape, binary);
+  }
   const Elements elements = collect(member(json, "data", Json::value_t::array), shape);
   at::Tensor tensor = at::empty(shape, type->dtype);
   if (const Json* misfit = type->read(elements, tensor.mutable_data_ptr())) {
@@ -183,15 +224,27 @@ at::Tensor decode_tensor(const Json& json) {
   return tensor;
 }
 
-Json encode_tensor(const at::Tensor& tensor) {
+Json encode_tensor(const at::Tensor& tensor, std::string* binary) {
   const auto type = std::ranges::find(kDatatypes, tensor.scalar_type(), &Datatype::dtype);
   if (type == kDatatypes.end()) {
     reject("the protocol has no datatype for a result of ", tensor.scalar_type());
   }
   const at::Tensor dense = tensor.resolve_neg().contiguous();
+  if (binary) {
+    return encode_binary(type->name, dense.sizes(), {static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()},
+                         *binary);
+  }
   return {{"datatype", type->name},
           {"shape", dense.sizes().vec()},
           {"data", type->write(dense.const_data_ptr(), dense.numel())}};
+}
+
+Json encode_string(const std::string& text, std::string* binary) {
+  if (binary) {
+    const auto length = std::bit_cast<std::array<char, 4>>(static_cast<uint32_t>(text.size()));
+    return encode_binary("BYTES", {}, std::string(length.begin(), length.end()) + text, *binary);
+  }
+  return {{"datatype", "BYTES"}, {"shape", Json::array()}, {"data", Json::array({text})}};
 }
 
 }  // namespace server

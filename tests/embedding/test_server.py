@@ -3,17 +3,22 @@
 import gzip
 import json
 import math
+import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from http.client import HTTPConnection
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
+import tritonclient.http as triton
 from torch import Tensor, nn
 
 import stillrun
 from benchmarks.serving.programs import as_input, run, server_program, serving
+from stillrun import _torchscript as jit
 
 pytestmark = pytest.mark.skipif(
     not all(Path("/usr/include", header).exists() for header in ("httplib.h", "nlohmann/json.hpp")),
@@ -49,13 +54,16 @@ def ranker():
 @pytest.fixture(scope="module")
 def model_file(ranker, tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "ranker.pt"
-    stillrun.compile(torch.jit.script(ranker)).save(path)
+    stillrun.compile(jit.script(ranker)).save(path)
     return path
 
 
-@pytest.fixture(scope="module")
-def server(model_file):
-    with serving(model_file, "--max-body", str(MAX_BODY)) as server:
+@pytest.fixture(scope="module", params=["system", "current"])
+def server(request, model_file):
+    prefix = os.environ.get("STILLRUN_HTTPLIB") if request.param == "current" else None
+    if request.param == "current" and not prefix:
+        pytest.skip("STILLRUN_HTTPLIB names no prefix with a current cpp-httplib")
+    with serving(model_file, "--max-body", str(MAX_BODY), httplib=prefix and Path(prefix)) as server:
         yield server
 
 
@@ -68,7 +76,7 @@ def connection(server):
 @pytest.fixture(scope="module")
 def echo(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "file.pt"
-    stillrun.compile(torch.jit.script(Echo().eval())).save(path)
+    stillrun.compile(jit.script(Echo().eval())).save(path)
     with serving(path, "--name", "echo") as server:
 
         def post(*inputs, **members):
@@ -224,7 +232,7 @@ def test_a_multipart_form_is_refused(connection, ranker):
 
 
 @pytest.mark.parametrize("encoding", ["plain", "chunked", "gzip"])
-def test_the_limit_on_the_body(connection, ranker, encoding):
+def test_the_limit_on_the_body(connection, ranker, encoding, request):
     def post(size):
         body = json.dumps(with_ids()).encode().ljust(size)
         if encoding == "gzip":
@@ -232,8 +240,15 @@ def test_the_limit_on_the_body(connection, ranker, encoding):
         return ask(connection, INFER, iter([body]) if encoding == "chunked" else body)
 
     assert post(MAX_BODY)[0] == 200
-    for size in (MAX_BODY + 1, 3 * MAX_BODY):
+    # A current cpp-httplib hangs up on chunks past the limit, and the client may then fail to send the rest.
+    hangs_up = encoding == "chunked" and request.node.callspec.params["server"] == "current"
+    for size in [] if hangs_up else [MAX_BODY + 1, 3 * MAX_BODY]:
         assert post(size) == (413, {"error": f"the body is larger than {MAX_BODY} bytes"})
+        check_answer(connection, ranker)
+    if hangs_up:
+        with suppress(ConnectionError):
+            assert post(3 * MAX_BODY)[0] == 413
+        connection.close()
         check_answer(connection, ranker)
 
 
@@ -288,3 +303,102 @@ def test_what_stops_it_from_starting(server, model_file):
     ]:
         with pytest.raises(RuntimeError, match=cause):
             run("timeout", "30", server_program(), *arguments)
+
+
+def client_of(server):
+    return closing(triton.InferenceServerClient(f"{server.host}:{server.port}"))
+
+
+def triton_input(name, tensor, **options):
+    array = tensor.numpy()
+    return triton.InferInput(name, array.shape, triton.np_to_triton_dtype(array.dtype)).set_data_from_numpy(
+        array, **options
+    )
+
+
+@pytest.mark.parametrize("rows", [0, 33])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"model_version": "1"}, {"request_compression_algorithm": "gzip"}],
+    ids=["defaults", "version", "gzip"],
+)
+def test_tritonclient_gets_eagers_answer(server, ranker, rows, options):
+    dense, ids = torch.randn(rows, 4), torch.randint(10, (rows,))
+    with client_of(server) as client:
+        result = client.infer("ranker", [triton_input("ids", ids), triton_input("dense", dense)], **options)
+    np.testing.assert_allclose(result.as_numpy("output"), ranker(dense, ids), rtol=1e-4, atol=1e-5)
+
+
+def test_tritonclient_mixes_json_with_binary_and_sends_nan(server, ranker):
+    dense, ids = torch.tensor([[1, 2, 3, 4], [math.nan, math.inf, -math.inf, 0]]), torch.tensor([1, 2])
+    inputs = [triton_input("dense", dense, binary_data=False), triton_input("ids", ids)]
+    with client_of(server) as client:
+        for binary in (False, True):
+            result = client.infer("ranker", inputs, outputs=[triton.InferRequestedOutput("output", binary)])
+            assert ("data" in result.get_output("output")) != binary
+            np.testing.assert_allclose(result.as_numpy("output"), ranker(dense, ids), rtol=1e-4, atol=1e-5)
+
+
+def test_the_metadata_of_the_server_and_of_a_script(server):
+    with client_of(server) as client:
+        about = {"name": "stillrun", "version": stillrun.__version__, "extensions": ["binary_tensor_data"]}
+        assert client.get_server_metadata() == about
+        metadata = client.get_model_metadata("ranker", "1")
+        assert client.is_model_ready("ranker", "1") and not client.is_model_ready("ranker", "2")
+    assert (metadata["name"], metadata["versions"]) == ("ranker", ["1"])
+    assert [(one["name"], one["datatype"]) for one in metadata["inputs"]] == [
+        ("dense", ""),
+        ("ids", ""),
+        ("scale", "FP64"),
+    ]
+    assert [one["name"] for one in metadata["outputs"]] == ["output"]
+
+
+class Scores(NamedTuple):
+    logits: Tensor
+    extras: dict[str, Tensor]
+    label: str
+
+
+class Scorer(nn.Module):
+    def forward(self, x):
+        return Scores(x * 2, {"sums": x.view(-1, 3).sum(1).long()}, "text")
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_result_can_be_asked_for_by_its_field(is_exported, tmp_path):
+    x = torch.randn(2, 3)
+    shapes = {"dynamic_shapes": [{0: torch.export.Dim("rows")}], "example_inputs": x} if is_exported else {}
+    stillrun.compile(Scorer(), **shapes).save(tmp_path / "scorer.pt")
+    names = ["logits", "output.logits", "output.0", "extras.sums", "label"]
+    with serving(tmp_path / "scorer.pt") as server, client_of(server) as client:
+        result = client.infer("scorer", [triton_input("x", x)], outputs=list(map(triton.InferRequestedOutput, names)))
+        metadata = client.get_model_metadata("scorer")
+    for name in names[:3]:
+        np.testing.assert_array_equal(result.as_numpy(name), x * 2)
+    np.testing.assert_array_equal(result.as_numpy("extras.sums"), x.sum(1).long())
+    assert result.as_numpy("label") == b"text"
+    if is_exported:
+        assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 3]}]
+        assert metadata["outputs"][1] == {"name": "output.extras.sums", "datatype": "INT64", "shape": [-1]}
+
+
+@pytest.mark.parametrize(
+    ("changes", "data", "length", "cause"),
+    [
+        ({}, bytes(16), "9999", "must be a number up to"),
+        ({}, bytes(16), "-1", "must be a number up to"),
+        ({}, bytes(15), None, "15 bytes are left"),
+        ({}, bytes(17), None, "1 bytes after the JSON that belong to no input"),
+        ({"shape": [2**40, 4]}, bytes(16), None, "but binary_data_size is 16"),
+        ({"parameters": {"binary_data_size": -16}}, bytes(16), None, "binary_data_size is -16"),
+        ({"parameters": 3}, bytes(16), None, "the object 'parameters'"),
+        ({"datatype": "BOOL", "shape": [16]}, b"\2" * 16, None, "does not fit BOOL"),
+    ],
+)
+def test_bad_binary_data_gets_its_cause(connection, ranker, changes, data, length, cause):
+    head = json.dumps(with_dense(**{"parameters": {"binary_data_size": 16}} | changes)).encode()
+    status, answer = ask(connection, INFER, head + data, {"Inference-Header-Content-Length": length or len(head)})
+    assert status == 400
+    assert cause in answer["error"]
+    check_answer(connection, ranker)
