@@ -41,7 +41,8 @@ TEST(Model, NamesAFileThatItCannotLoad) {
   std::filesystem::remove(path);
   expect_contains(error_of([&] { Model::load(path); }), "stillrun_foreign.pt': No such file");
   std::ofstream(path) << "not a model";
-  expect_contains(error_of([&] { Model::load(path); }), "stillrun_foreign.pt': it is truncated, or not an archive");
+  expect_contains(error_of([&] { Model::load(path); }),
+                  "stillrun_foreign.pt': it is truncated, or not a TorchScript archive");
   std::filesystem::remove(path);
 }
 
