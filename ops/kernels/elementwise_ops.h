@@ -91,8 +91,8 @@ constexpr OpEntry kOps[] = {
     lanewise("threshold", Same, [](Vec x, Vec threshold, Vec value) { return x <= threshold ? value : x; }),
     lanewise("hardshrink", Same, [](Vec x, Vec lambda) { return abs(x) <= lambda ? Vec{} : x; }),
 
-    lanewise("maximum", Same, [](Vec a, Vec b) { return maximum(a, b); }),
-    lanewise("minimum", Same, [](Vec a, Vec b) { return minimum(a, b); }),
+    lanewise("maximum", Same, [](Vec a, Vec b) { return maximum(b, a); }),  // Of two zeros, eager gives the first.
+    lanewise("minimum", Same, [](Vec a, Vec b) { return minimum(b, a); }),
     lanewise("clamp_min", Same, [](Vec x, Vec low) { return maximum(low, x); }),
     lanewise("clamp_max", Same, [](Vec x, Vec high) { return minimum(high, x); }),
     lanewise("clamp", Same, [](Vec x, Vec low, Vec high) { return minimum(high, maximum(low, x)); }),

@@ -107,17 +107,12 @@ at::Tensor agrees(T actual, T expected, double absolute) {
   return at::isclose(actual, expected, 1e-6, absolute, /*equal_nan=*/true) & ~opposite_zeros;
 }
 
-/// ATen's vector loops and its scalar ones differ at times in the sign of a zero, as in `maximum(0, -0)`.
-at::Tensor one_by_one(const Reference& reference, const Tensors& operands) {
-  Tensors results;
-  for (int64_t i = 0; i < operands[0].numel(); ++i) {
-    Tensors elements;
-    for (T operand : operands) {
-      elements.push_back(operand.slice(0, i, i + 1));
-    }
-    results.push_back(reference.eager(elements));
+/// ATen's vector loops and its scalar ones differ at times in the sign of a zero, or among denormals.
+at::Tensor one_by_one(const Reference& reference, Tensors operands) {
+  for (at::Tensor& operand : operands) {
+    operand = at::stack({operand, operand}, 1).select(1, 0);  // Only strides are sure to bring on the scalar loop.
   }
-  return at::cat(results).to(at::kFloat);
+  return reference.eager(operands).to(at::kFloat);
 }
 
 TEST(ElementwiseOps, EqualEagerOnSpecialValues) {
