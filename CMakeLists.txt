@@ -2,9 +2,14 @@ cmake_minimum_required(VERSION 3.25)
 project(stillrun VERSION 0.1.0 LANGUAGES CXX)
 
 option(STILLRUN_PYTHON "Build the Python module" ON)
+option(STILLRUN_TORCHSCRIPT "Build the adapter for TorchScript: scripts, format 1 and torch.ops" ON)
 option(STILLRUN_TESTS "Build the C++ tests" OFF)
 set(STILLRUN_SANITIZE "" CACHE STRING "What to pass to -fsanitize, such as address,undefined")
 set(STILLRUN_TORCH_DIR "" CACHE PATH "The folder with LibTorch's include/ and lib/; by default that of Python's torch")
+
+if(NOT STILLRUN_TORCHSCRIPT AND (STILLRUN_PYTHON OR STILLRUN_TESTS))
+  message(FATAL_ERROR "The Python module and the tests need TorchScript. Add -DSTILLRUN_PYTHON=OFF -DSTILLRUN_TESTS=OFF")
+endif()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -56,28 +61,41 @@ endif()
 add_subdirectory(ops/kernels)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ops/*.cpp runtime/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/ops/kernels/")
-add_library(stillrun SHARED ${sources} torch_ext/library.cpp)
-add_library(stillrun::stillrun ALIAS stillrun)
-target_link_libraries(stillrun PUBLIC libtorch PRIVATE stillrun_kernels)
-target_link_options(stillrun PRIVATE LINKER:-Bsymbolic-functions)
-target_precompile_headers(stillrun PRIVATE
+list(FILTER sources EXCLUDE REGEX "/ops/kernels/|/runtime/torchscript/")
+if(STILLRUN_TORCHSCRIPT)
+  file(GLOB adapter CONFIGURE_DEPENDS runtime/torchscript/*.cpp torch_ext/library.cpp)
+  list(FILTER adapter EXCLUDE REGEX "/absent.cpp$")
+else()
+  set(adapter runtime/torchscript/absent.cpp)
+endif()
+
+# The tests link these objects themselves, since the library exports few of their symbols.
+add_library(stillrun_objects OBJECT ${sources} ${adapter})
+target_link_libraries(stillrun_objects PUBLIC libtorch stillrun_kernels)
+target_precompile_headers(stillrun_objects PRIVATE
   <ATen/core/Tensor.h> <ATen/core/function_schema.h> <ATen/core/interned_strings.h> <ATen/core/ivalue.h>
   <ATen/core/jit_type.h> <algorithm> <map> <mutex> <variant>)
 
 # UBSan's check of virtual calls would need the type information of c10::DynamicType, which LibTorch does not export.
 if(STILLRUN_SANITIZE MATCHES "undefined")
-  set_source_files_properties(runtime/graph/importer.cpp runtime/graph/modules.cpp runtime/graph/operators.cpp
-    runtime/graph/serialization.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=vptr)
+  target_compile_options(stillrun_objects PRIVATE -fno-sanitize=vptr)
 endif()
+
+set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+add_library(stillrun SHARED)
+add_library(stillrun::stillrun ALIAS stillrun)
+target_link_libraries(stillrun PUBLIC libtorch PRIVATE stillrun_objects)
+target_link_options(stillrun PRIVATE LINKER:-Bsymbolic-functions LINKER:--version-script=${exports})
+set_target_properties(stillrun PROPERTIES
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} LINK_DEPENDS ${exports})
 
 include(cmake/package.cmake)
 
 if(STILLRUN_PYTHON)
-  Python_add_library(stillrun_python MODULE WITH_SOABI torch_ext/module.cpp torch_ext/caller.cpp)
+  Python_add_library(stillrun_python MODULE WITH_SOABI torch_ext/module.cpp torch_ext/builder.cpp torch_ext/caller.cpp)
   target_link_libraries(stillrun_python PRIVATE stillrun torch_python)
   set_target_properties(stillrun_python PROPERTIES OUTPUT_NAME _C CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
-  install(TARGETS stillrun stillrun_python LIBRARY DESTINATION stillrun COMPONENT python EXCLUDE_FROM_ALL)
+  install(TARGETS stillrun stillrun_python LIBRARY DESTINATION stillrun COMPONENT python EXCLUDE_FROM_ALL NAMELINK_SKIP)
 
   # Python reads this before it loads the module, which another torch could crash.
   execute_process(
@@ -90,12 +108,13 @@ if(STILLRUN_TESTS)
   file(GLOB_RECURSE tests CONFIGURE_DEPENDS tests/*.cpp)
   list(FILTER tests EXCLUDE REGEX "/tests/(ops/kernels|embedding)/")
   add_executable(runtime_tests ${tests})
-  target_link_libraries(runtime_tests PRIVATE stillrun GTest::gtest_main)
+  target_link_libraries(runtime_tests PRIVATE stillrun_objects GTest::gtest_main)
   add_test(NAME runtime_tests COMMAND runtime_tests)
 
-  # These programs build against the installed package. This target only gives clang-tidy their compile commands.
+  # Other builds compile these, most against the installed package. This target gives clang-tidy their commands.
   file(GLOB_RECURSE consumers CONFIGURE_DEPENDS benchmarks/serving/*.cpp examples/server/*.cpp tests/embedding/*.cpp)
   add_library(consumers OBJECT EXCLUDE_FROM_ALL ${consumers})
+  target_sources(consumers PRIVATE runtime/torchscript/absent.cpp)
   target_compile_definitions(consumers PRIVATE STILLRUN_VERSION="${PROJECT_VERSION}")
   target_link_libraries(consumers PRIVATE libtorch)
 endif()

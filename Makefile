@@ -10,6 +10,7 @@
 #   make installs   install the wheel, the sdist and the repository into fresh environments, and run a model in each
 #   make ray        score a data set on Ray actors, in a network namespace with loopback alone
 #   make sanitize   run the C++ tests under ASan and UBSan, and the concurrency tests under TSan
+#   make no-torchscript  build the C++ library without TorchScript, and run MiniLM on it
 #   make lint       run clang-format, clang-tidy, ruff and mypy
 #   make format     rewrite the code as `make lint` wants it
 
@@ -31,7 +32,7 @@ CONFIGURE := $(CMAKE) -S . -G Ninja -C cmake/host.cmake -DPython_EXECUTABLE="$(B
 CTEST := "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: demo test test-2.15 build extension cxx-tests bench serving soak installs ray sanitize lint format
+.PHONY: demo test test-2.15 build extension cxx-tests bench serving soak installs ray sanitize no-torchscript lint format
 .NOTPARALLEL:
 
 demo: build .venv/.extra-bench
@@ -82,6 +83,11 @@ sanitize: .venv/.tools
 	$(CONFIGURE) -B build/tsan -DSTILLRUN_PYTHON=OFF -DSTILLRUN_SANITIZE=thread
 	$(CMAKE) --build build/tsan --target runtime_tests
 	GTEST_FILTER='Concurrency.*' $(CTEST) build/tsan --tests-regex runtime_tests
+
+no-torchscript: build .venv/.extra-test
+	$(CONFIGURE) -B build/no-torchscript -DSTILLRUN_TORCHSCRIPT=OFF -DSTILLRUN_PYTHON=OFF -DSTILLRUN_TESTS=OFF
+	$(CMAKE) --build build/no-torchscript
+	$(RUN) tests.embedding.no_torchscript
 
 # clang cannot read GCC's precompiled headers, so clang-tidy gets a build folder without them.
 lint: .venv/.extra-lint

@@ -1,6 +1,7 @@
 """One row of the results: a workload under every runner."""
 
 import random
+import statistics
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from time import perf_counter
@@ -12,10 +13,10 @@ from torch import Tensor
 from benchmarks.peak import count_flops
 from benchmarks.pretrained import PRETRAINED
 from benchmarks.runners import BACKENDS, OURS, Runner
-from benchmarks.timing import Timing, time_interleaved
 from benchmarks.workloads import LARGE, ORDINARY_OF, TENFOLD, build
 from stillrun._bench.answers import CHECKED_CALLS, Answer, Failure, answers, flat, require_answers, require_same
-from stillrun._bench.timing import Job
+from stillrun._bench.rounds import take_turns
+from stillrun._bench.timing import Job, calls_that_fill, seconds_per_call
 
 # The other workloads are bound by per-op overhead, so their share of the peak says nothing.
 COUNTED = LARGE | TENFOLD | PRETRAINED
@@ -25,6 +26,20 @@ ORDINARY = "stillrun at the ordinary batch"
 
 CHANGING_SHAPES = [(batch, length) for batch in range(1, 4) for length in range(2, 42)]
 WARM_UP_SHAPE = (4, 42)
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_us: float
+    spread: float  # half the interquartile range of the rounds, as a share of their median
+
+    @staticmethod
+    def of(rounds: list[float] | Failure) -> "Timing | Failure":
+        """From the seconds that each of two or more rounds took."""
+        if isinstance(rounds, Failure):
+            return rounds
+        low, median, high = statistics.quantiles(rounds, n=4, method="inclusive")
+        return Timing(median * 1e6, (high - low) / 2 / median)
 
 
 @dataclass(frozen=True)
@@ -93,6 +108,13 @@ def arena_bytes(job: Job) -> int:
     return int(fast.explain(*job.args).arena_bytes)
 
 
+def time_interleaved(jobs: Mapping[str, Job], seconds: float, rounds: int) -> dict[str, Timing | Failure]:
+    """Each round gives every job an equal share of the time."""
+    counts = {name: calls_that_fill(job, seconds / rounds / len(jobs)) for name, job in jobs.items()}
+    times = take_turns(jobs, range(rounds), lambda name: [seconds_per_call(jobs[name], counts[name])])
+    return {name: Timing.of(times[name]) for name in jobs}
+
+
 def measure(
     workload: str, runners: Mapping[str, Runner], seconds: float, rounds: int, announce: Callable[[str], object]
 ) -> Row:
@@ -114,8 +136,8 @@ def measure(
     with torch.inference_mode():
         timings = time_interleaved(jobs, seconds, rounds)
     growth = None
-    if ORDINARY in jobs:
-        growth = Growth(timings[ORDINARY], arena_bytes(jobs[ORDINARY]), arena_bytes(jobs["stillrun"]))
+    if isinstance(ordinary := timings.get(ORDINARY), Timing):
+        growth = Growth(ordinary, arena_bytes(jobs[ORDINARY]), arena_bytes(jobs["stillrun"]))
     flops = count_flops(*build(workload)) if workload in COUNTED else None
     return Row(workload, {name: failures.get(name) or timings[name] for name in runners}, flops, growth)
 
@@ -138,12 +160,5 @@ def measure_changing_shapes(runners: Mapping[str, Runner], rounds: int) -> Row:
             require_same(flat(output), flat(reference), "result")
         return seconds
 
-    totals: dict[str, list[float]] = {name: [] for name in runners}
-    failures: dict[str, Failure] = {}
-    for _ in range(rounds):
-        for name in [name for name in runners if name not in failures]:
-            try:
-                totals[name].append(total_seconds(runners[name]))
-            except Exception as error:
-                failures[name] = Failure.of(error)
-    return Row("encoder_tiny", {name: failures.get(name) or Timing.of(totals[name]) for name in runners})
+    totals = take_turns(runners, range(rounds), lambda name: [total_seconds(runners[name])])
+    return Row("encoder_tiny", {name: Timing.of(totals[name]) for name in runners})

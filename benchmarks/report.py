@@ -9,8 +9,7 @@ from typing import Any
 from tabulate import tabulate
 
 from benchmarks.machine import PEAK
-from benchmarks.measure import CHANGING_SHAPES, Row
-from benchmarks.timing import Timing
+from benchmarks.measure import CHANGING_SHAPES, Row, Timing
 from benchmarks.workloads import TENFOLD
 from stillrun._bench.answers import Failure
 

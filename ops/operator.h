@@ -6,6 +6,8 @@
 #include <functional>
 #include <map>
 
+#include "ops/kernels/panels.h"
+
 namespace stillrun::ops {
 
 struct Call;
@@ -14,6 +16,11 @@ using Stack = std::vector<c10::IValue>;
 /// Emits the steps of one call and sets its results. It may decline by `require`, and so leave the call to the
 /// fallback, which also raises any error in eager's words. So a rule checks all that eager checks.
 using Rule = std::function<void(Call&)>;
+
+/// Tells, before any shape is known, in which panels a rule would want a constant that it gets as input `input`, or as
+/// an item of that. Of the `arguments`, those that are not constants are None.
+using FindPanels = std::optional<kernels::PanelLayout> (*)(const c10::FunctionSchema& schema, const Stack& arguments,
+                                                           size_t input, const at::Tensor& constant);
 
 /// An operator as one node of a graph calls it.
 struct Operator {
@@ -28,6 +35,7 @@ struct Operator {
   std::function<void(Stack&)> run;      ///< The fallback: replaces the inputs on the stack by the results.
   std::function<std::string()> origin;  ///< Finds its "file:line" in the model's code. It may be null.
   c10::SmallVector<Access, 8> access;
+  bool is_dispatched = false;     ///< It is the dispatcher's overload of that schema.
   bool pure = false;              ///< It writes nothing, and equal inputs give equal results.
   const char* refusal = nullptr;  ///< Why it can never run here, if so. `run` then raises.
 
@@ -35,6 +43,7 @@ struct Operator {
   bool reads_no_data = false;  ///< `run` looks at no element of a tensor, so it works on hollow ones too.
   bool takes_numbers = false;  ///< The rule takes a second argument that is a number known only at run time.
   bool packs = false;          ///< The rule looks at no element of an argument with two axes or more, and may pack it.
+  FindPanels find_panels = nullptr;
 
   /// The refusal, with the operator's name and place.
   std::string explain_refusal() const {

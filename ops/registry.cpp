@@ -72,6 +72,7 @@ void attach_rule(Operator& op) {
     op.reads_no_data = entry->second.reads_no_data;
     op.takes_numbers = entry->second.takes_numbers;
     op.packs = entry->second.packs;
+    op.find_panels = entry->second.find_panels;
   }
 }
 

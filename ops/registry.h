@@ -16,6 +16,7 @@ class Registry {
     bool reads_no_data = false;
     bool takes_numbers = false;
     bool packs = false;
+    FindPanels find_panels = nullptr;
   };
 
   /// Replaces any earlier entry of the same name.
@@ -30,6 +31,10 @@ class Registry {
 /// For an operator that touches no element, so that its own implementation is its rule.
 inline Registry::Entry dataless() {
   return {.tier = Tier::Planning, .rule = &Call::replay, .reads_no_data = true};
+}
+
+inline Registry::Entry packing(Rule rule, FindPanels find_panels) {
+  return {.rule = std::move(rule), .packs = true, .find_panels = find_panels};
 }
 
 // One for each file in ops/rules/.

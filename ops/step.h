@@ -3,6 +3,8 @@
 // What rules turn operators into, and what the planner rearranges: steps that read and write views of buffers.
 // Each kind of step has a file in ops/steps/.
 
+#include <c10/util/FunctionRef.h>
+
 #include <concepts>
 #include <iosfwd>
 
@@ -20,6 +22,7 @@ struct Trace;
 struct Lowering {
   const Trace& trace;
   kernels::Target target;
+  c10::function_ref<bool(const TensorView&, const kernels::PanelLayout&)> is_held_in_panels;
   size_t headers = 0;  ///< The tensor headers that the kernels so far need of a frame.
 };
 

@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "runtime/graph/nesting.h"
+#include "runtime/program/nesting.h"
 
 namespace stillrun {
 

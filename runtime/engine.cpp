@@ -6,13 +6,14 @@
 #include <chrono>
 
 #include "runtime/arguments.h"
+#include "runtime/debugging.h"
 #include "runtime/exec/executor.h"
 #include "runtime/exec/recorder.h"
-#include "runtime/graph/deep_copy.h"
-#include "runtime/graph/nesting.h"
-#include "runtime/graph/passes/passes.h"
-#include "runtime/graph/torchscript.h"
 #include "runtime/modes.h"
+#include "runtime/program/deep_copy.h"
+#include "runtime/program/nesting.h"
+#include "runtime/program/passes/passes.h"
+#include "runtime/weights/ownership.h"
 
 namespace stillrun {
 namespace {
@@ -42,23 +43,26 @@ void check_some_method_runs(std::span<const Graph> methods) {
 
 }  // namespace
 
-Engine::Engine(ObjectPtr module, const Options& options, Quiet /*quiet*/)
-    : module_(std::move(module)), options_(options), weights_(std::make_shared<Weights>()) {
+Engine::Engine(const Program& source, const Options& options, Quiet /*quiet*/)
+    : options_(options), weights_(std::make_shared<WeightStore>()) {
   const OwnModes modes;
-  std::vector<Graph> graphs = import_methods(module_);
-  const Optimized optimized = optimize(graphs);
+  program_ = take_ownership(source, *weights_);
+  std::vector<Graph> graphs = program_.methods;
+  const auto evaluate = [&](const ops::Operator& op, ops::Stack& stack) { weights_->evaluate(op, stack); };
+  const Optimized optimized = optimize(graphs, evaluate, verifies_passes(options));
   check_some_method_runs(graphs);
   writes_state_ = optimized.writes_state;
   for (const Graph& graph : graphs) {
     trains_ = trains_ || behaves_as_in_training(graph);
     Code code = flatten(graph);
-    weights_->add(code);
+    weights_->add(code, /*packs=*/options.linear != Linear::Blas);
     methods_.push_back({graph.schema, std::make_shared<Executor>(std::move(code), options, weights_),
                         optimized.edited[methods_.size()]});
   }
+  weights_->settle();
 }
 
-Engine::Engine(ObjectPtr module, const Options& options) : Engine(std::move(module), options, Quiet()) {
+Engine::Engine(const Program& source, const Options& options) : Engine(source, options, Quiet()) {
   if (trains_) {
     TORCH_WARN(
         "stillrun: the model is in training mode, so dropout is random and batch norm uses each batch's statistics. "
@@ -76,10 +80,11 @@ std::vector<std::string> Engine::method_names() const {
 
 std::optional<c10::IValue> Engine::plain_attribute(const std::string& name) const {
   const std::unique_lock turn = turns_.take();
-  if (!module_->type()->hasAttribute(name) || !is_plain_data(module_->getAttr(name))) {
+  const ObjectPtr& root = program_.root;
+  if (!root->type()->hasAttribute(name) || !is_plain_data(root->getAttr(name))) {
     return std::nullopt;
   }
-  return DeepCopy()(module_->getAttr(name));
+  return DeepCopy()(root->getAttr(name));
 }
 
 const Method* Engine::find_method(std::string_view name) const {
@@ -137,16 +142,15 @@ Report Engine::rehearse(const Method& method, std::span<const c10::IValue> argum
   return steady.finish(calls);
 }
 
-void Engine::with_module(c10::function_ref<void(const ObjectPtr&)> visit) const {
+void Engine::with_program(c10::function_ref<void(const Program&, const WeightStore&)> visit) const {
   const std::unique_lock turn = turns_.take();
   const OwnModes modes;
-  weights_->with_sources([&] { visit(module_); });
+  visit(program_, *weights_);
 }
 
 std::shared_ptr<Engine> Engine::clone() const {
-  ObjectPtr copy;
-  with_module([&](const ObjectPtr& module) { copy = DeepCopy()(module).toObject(); });
-  return std::shared_ptr<Engine>(new Engine(copy, options_, Quiet()));
+  const std::unique_lock turn = turns_.take();
+  return std::shared_ptr<Engine>(new Engine(program_, options_, Quiet()));
 }
 
 Stats Engine::stats() const {
@@ -161,6 +165,7 @@ void Engine::trim() const {
   for (const Method& method : methods_) {
     method.executor->trim();
   }
+  weights_->trim();
   malloc_trim(0);  // The allocator would hold on to what was freed.
 }
 

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "runtime/exec/interrupts.h"
-#include "runtime/graph/graph.h"
+#include "runtime/program/program.h"
 #include "runtime/turns.h"
 #include "stillrun/options.h"
 #include "stillrun/report.h"
@@ -14,7 +14,7 @@
 namespace stillrun {
 
 class Executor;
-class Weights;
+class WeightStore;
 
 struct Method {
   c10::FunctionSchema schema;  ///< Without `self`.
@@ -22,16 +22,16 @@ struct Method {
   std::vector<size_t> edited;  ///< The arguments whose lists or dicts a call may edit.
 };
 
-/// What stands behind a model: its module, with weights and state, and an executor for each method.
+/// What stands behind a model: its program, with weights and state, and an executor for each method.
 class Engine {
  public:
-  /// Nothing else may hold `module` or its tensors.
-  Engine(ObjectPtr module, const Options& options);
+  /// It copies what it needs of `source`, or shares it with another engine.
+  Engine(const Program& source, const Options& options);
 
   const Options& options() const { return options_; }
   std::vector<std::string> method_names() const;
 
-  /// A copy of the module's attribute of that name, if it has one that holds no tensor and no object.
+  /// A copy of the program's attribute of that name, if it has one that holds no tensor and no object.
   std::optional<c10::IValue> plain_attribute(const std::string& name) const;
 
   /// Null if there is none of that name.
@@ -47,10 +47,10 @@ class Engine {
   Report rehearse(const Method& method, std::span<const c10::IValue> arguments, bool timed,
                   Interrupts interrupts = Interrupts()) const;
 
-  /// Shows `visit` the module with all its weights, between two calls that write its state.
-  void with_module(c10::function_ref<void(const ObjectPtr&)> visit) const;
+  /// Shows `visit` the program as it came, between two calls that write its state. The store gives its weights' bytes.
+  void with_program(c10::function_ref<void(const Program&, const WeightStore&)> visit) const;
 
-  /// An engine that shares nothing with this one, and starts from its current state.
+  /// An engine with the same weights, and a copy of the current state.
   std::shared_ptr<Engine> clone() const;
 
   Stats stats() const;
@@ -58,11 +58,11 @@ class Engine {
 
  private:
   struct Quiet {};
-  Engine(ObjectPtr module, const Options& options, Quiet);
+  Engine(const Program& source, const Options& options, Quiet);
 
-  ObjectPtr module_;
   Options options_;
-  std::shared_ptr<Weights> weights_;
+  std::shared_ptr<WeightStore> weights_;
+  Program program_;
   std::vector<Method> methods_;
   bool trains_ = false;
   bool writes_state_ = false;

@@ -3,7 +3,7 @@
 #include "runtime/archive/archive.h"
 #include "runtime/arguments.h"
 #include "runtime/engine.h"
-#include "runtime/graph/torchscript.h"
+#include "runtime/torchscript/torchscript.h"
 
 namespace stillrun {
 namespace {
@@ -26,19 +26,23 @@ std::vector<Leaves::Leaf> read_leaves(const Engine& engine, const std::string& a
 }  // namespace
 
 Model::Model(const torch::jit::Module& module, const Options& options)
-    : Model(std::make_shared<const Engine>(copy_module(module), options)) {}
+    : Model(std::make_shared<const Engine>(import_script(object_of(module)), options)) {}
 
 Model Model::load(const std::filesystem::path& path) {
-  const Archive archive = read_archive(path);
-  return Model(std::make_shared<const Engine>(archive.module, archive.options));
+  return load(path, std::nullopt, {});
 }
 
 Model Model::load(const std::filesystem::path& path, const Options& options) {
-  return Model(std::make_shared<const Engine>(read_archive(path).module, options));
+  return load(path, options, {});
 }
 
-void Model::save(const std::filesystem::path& path) const {
-  write_archive(*engine_, path);
+Model Model::load(const std::filesystem::path& path, const std::optional<Options>& options, const LoadOptions& how) {
+  const Archive archive = read_archive(Input::of_file(path), how);
+  return Model(std::make_shared<const Engine>(archive.main().program, options.value_or(archive.main().options)));
+}
+
+void Model::save(const std::filesystem::path& path, const SaveOptions& how) const {
+  write_archive(*engine_, path, how);
 }
 
 c10::IValue Model::run(Arguments arguments, const Keywords& keywords) const {

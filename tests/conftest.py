@@ -5,7 +5,7 @@ import torch
 
 from stillrun import _C
 
-_C.verify_every_trace()
+_C.verify_every_pass()
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from benchmarks.serving.programs import CMAKE, ROOT, run
 @pytest.mark.parametrize(("isa", "lanes"), [("Baseline", 4), ("Avx2", 8)])
 def test_narrow_kernels_compile_where_march_native_turns_on_avx512(isa, lanes):
     flags = ["-std=c++20", "-fsyntax-only", "-march=x86-64-v4", f"-DSTILLRUN_ISA={isa}", f"-DSTILLRUN_LANES={lanes}"]
-    assert run("g++", *flags, f"-I{ROOT}", *ROOT.glob("ops/kernels/simd/*.cpp")) == ""
+    assert run("g++", *flags, f"-I{ROOT}", *ROOT.glob("ops/kernels/*/simd/*.cpp")) == ""
 
 
 def test_without_a_system_googletest_a_release_with_another_hash_is_refused(tmp_path):

@@ -8,7 +8,11 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 # Each folder may include from itself and from those after it.
-LAYERS = ["torch_ext", "runtime/exec", "runtime/plan", "runtime/graph", "ops/rules", "ops/tensor", "ops/kernels"]
+LAYERS = [
+    "torch_ext",
+    *(f"runtime/{folder}" for folder in ("archive", "exec", "plan", "weights", "torchscript", "program")),
+    *(f"ops/{folder}" for folder in ("rules", "tensor", "kernels")),
+]
 ABOVE = {layer: LAYERS[:index] for index, layer in enumerate(LAYERS)} | {
     "runtime": ["torch_ext"],
     "ops": ["torch_ext", "runtime", "stillrun"],
@@ -26,3 +30,11 @@ def test_no_file_includes_from_a_layer_above(layer):
         if included.startswith(tuple(f"{above}/" for above in ABOVE[layer]))
     ]
     assert upward == []
+
+
+def test_only_the_adapter_includes_torchscript():
+    files = [path for folder in ("ops", "runtime") for path in (ROOT / folder).rglob("*") if path.is_file()]
+    including = {
+        path.parent.name for path in files if re.search(r"#include <torch/(csrc/jit|script)", path.read_text())
+    }
+    assert including == {"torchscript"}

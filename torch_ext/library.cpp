@@ -4,12 +4,10 @@
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
-#include <sstream>
-
 #include "runtime/archive/archive.h"
 #include "runtime/arguments.h"
-#include "runtime/graph/nesting.h"
 #include "runtime/modes.h"
+#include "runtime/program/nesting.h"
 #include "torch_ext/handle.h"
 
 namespace stillrun {
@@ -75,9 +73,9 @@ at::Tensor get_state(const HandlePtr& handle) {
 
 HandlePtr from_state(const at::Tensor& state) {
   const at::Tensor bytes = state.cpu().contiguous();
-  std::istringstream in(std::string(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()));
-  const Archive archive = read_archive(in, "a stored model");
-  return c10::make_intrusive<Handle>(std::make_shared<const Engine>(archive.module, archive.options));
+  const Archive archive = read_archive(
+      Input::of_bytes({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()}, "a stored model"));
+  return c10::make_intrusive<Handle>(std::make_shared<const Engine>(archive.main().program, archive.main().options));
 }
 
 }  // namespace

@@ -1,17 +1,18 @@
 // `stillrun._C`, which the Python package wraps.
 
+#include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
-#include <sstream>
-
 #include "runtime/archive/archive.h"
-#include "runtime/graph/torchscript.h"
-#include "runtime/plan/passes/passes.h"
+#include "runtime/debugging.h"
 #include "runtime/private_generator.h"
 #include "runtime/settings.h"
+#include "runtime/torchscript/torchscript.h"
+#include "torch_ext/builder.h"
 #include "torch_ext/caller.h"
 #include "torch_ext/handle.h"
 
@@ -71,11 +72,23 @@ std::map<std::string, uint64_t> stats_of(const Engine& engine) {
           {"weight_bytes", stats.weight_bytes}};
 }
 
-using TypedValues = std::map<std::string, std::pair<py::object, c10::TypePtr>>;
+/// On a storage of its own over the same memory, which `torch._lazy_clone` accepts. `tensor` must outlive it.
+at::Tensor borrow(const at::Tensor& tensor) {
+  void* data = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get();
+  const c10::Storage storage(c10::Storage::use_byte_size_t(), tensor.storage().nbytes(),
+                             {data, data, c10::detail::deleteNothing, c10::kCPU}, c10::GetCPUAllocator(), true);
+  return at::empty({0}, tensor.options()).set_(storage, tensor.storage_offset(), tensor.sizes(), tensor.strides());
+}
+
 using EnginePtr = std::shared_ptr<Engine>;
 
-EnginePtr make_engine(const Archive& source, const Settings& settings) {
-  return std::make_shared<Engine>(source.module, with_settings(source.options, settings));
+EnginePtr make_engine(const Program& program, const Settings& settings, const Options& stored = {}) {
+  return std::make_shared<Engine>(program, with_settings(stored, settings));
+}
+
+EnginePtr load_engine(const std::shared_ptr<Input>& input, const Settings& settings, const LoadOptions& how) {
+  const Archive archive = read_archive(input, how);
+  return make_engine(archive.main().program, settings, archive.main().options);
 }
 
 /// A module that TorchScript can call, trace and save in place of the model.
@@ -90,31 +103,28 @@ torch::jit::Module stand_in(const EnginePtr& engine) {
 void add_engine(py::module_& module) {
   py::class_<Engine, EnginePtr>(module, "Engine")
       .def_static("from_module", translated([](const torch::jit::Module& source, const Settings& settings) {
-                    return make_engine({copy_module(source)}, settings);
+                    return make_engine(import_script(object_of(source)), settings);
                   }))
       .def_static("from_function",
                   translated([](const torch::jit::StrongFunctionPtr& source, const Settings& settings) {
-                    return make_engine({module_calling(*source.function_)}, settings);
+                    return make_engine(import_script(module_calling(*source.function_)), settings);
                   }))
-      .def_static("from_source",
-                  translated([](const std::string& source, const TypedValues& attributes, const Settings& settings) {
-                    std::map<std::string, c10::IValue> values;
-                    for (const auto& [name, typed] : attributes) {
-                      values[name] = torch::jit::toIValue(typed.first, typed.second);
-                    }
-                    return make_engine({define_module(source, values)}, settings);
+      .def_static("from_program", translated([](const Program& program, const Settings& settings) {
+                    return make_engine(program, settings);
                   }))
-      .def_static("from_file", translated([](const std::filesystem::path& path, const Settings& settings) {
-                    return make_engine(read_archive(path), settings);
+      .def_static("from_file",
+                  translated([](const std::filesystem::path& path, const Settings& settings, bool mmap, bool verify) {
+                    return load_engine(Input::of_file(path), settings, {mmap, verify});
                   }))
-      .def_static("from_bytes", translated([](std::string bytes, const std::string& name, const Settings& settings) {
-                    std::istringstream in(std::move(bytes));
-                    return make_engine(read_archive(in, name), settings);
-                  }))
-      .def("to_bytes",
-           translated([](const Engine& self) { return py::bytes(without_gil([&] { return archive_bytes(self); })); }))
-      .def("save", translated([](const Engine& self, const std::filesystem::path& path) {
-             without_gil([&] { write_archive(self, path); });
+      .def_static(
+          "from_bytes", translated([](std::string bytes, std::string name, const Settings& settings, bool verify) {
+            return load_engine(Input::of_bytes(std::move(bytes), std::move(name)), settings, {.verify = verify});
+          }))
+      .def("to_bytes", translated([](const Engine& self, bool packed) {
+             return py::bytes(without_gil([&] { return archive_bytes(self, {packed}); }));
+           }))
+      .def("save", translated([](const Engine& self, const std::filesystem::path& path, bool packed) {
+             without_gil([&] { write_archive(self, path, {packed}); });
            }))
       .def("clone", translated([](const Engine& self) { return without_gil([&] { return self.clone(); }); }))
       .def("stats", &stats_of)
@@ -145,11 +155,13 @@ void add_engine(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   stillrun::add_caller_type(module);
   stillrun::add_report(module);
+  stillrun::add_builder(module);
   stillrun::add_engine(module);
   stillrun::Turns::wait_by([](c10::function_ref<void()> block) {
     Py_IsInitialized() && PyGILState_Check() ? stillrun::without_gil(block) : block();
   });
-  module.def("verify_every_trace", &stillrun::verify_every_trace);
+  module.def("verify_every_pass", &stillrun::verify_every_pass);
+  module.def("borrow", stillrun::translated(stillrun::borrow));
   module.def("with_generator", [](const at::Generator& generator, const py::function& function) {
     const stillrun::PrivateGenerator scope(generator);
     return function();

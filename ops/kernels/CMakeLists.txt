@@ -1,12 +1,14 @@
 option(STILLRUN_EMULATE_AVX512 "Build the 16-lane kernels from AVX2 instructions, to test them without AVX-512" OFF)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-file(GLOB simd_sources CONFIGURE_DEPENDS simd/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+set(simd_sources ${sources})
+list(FILTER sources EXCLUDE REGEX "/simd/[^/]+$")
+list(FILTER simd_sources INCLUDE REGEX "/simd/[^/]+$")
 
 add_library(stillrun_kernels STATIC ${sources})
 target_link_libraries(stillrun_kernels PUBLIC libtorch)
 
-# Compiles simd/ for one value of `Isa`. The remaining arguments are compiler flags.
+# Compiles the simd/ of each family for one value of `Isa`. The remaining arguments are compiler flags.
 function(add_instruction_set isa lanes)
   set(target stillrun_simd_${isa})
   add_library(${target} OBJECT ${simd_sources})
@@ -17,7 +19,7 @@ function(add_instruction_set isa lanes)
 endfunction()
 
 # On x86 GCC leaves the long chain of each vector in one piece. Interleaving them saves a tenth of exp, tanh and GELU.
-set_source_files_properties(simd/elementwise.cpp PROPERTIES
+set_source_files_properties(pointwise/simd/elementwise.cpp PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 
 add_instruction_set(Baseline 4)

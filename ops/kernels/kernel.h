@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "ops/kernels/isa.h"
+#include "ops/kernels/panels.h"
 
 namespace at {
 class Tensor;
@@ -38,11 +39,15 @@ struct Operands {
   at::Tensor* headers = nullptr;  ///< Kept by the frame between calls, for the kernels that call ATen.
 };
 
-/// The form in which a kernel wants its constant input 1.
+/// The forms in which a kernel wants a constant input, each aligned to 64. The first that it has takes the place of
+/// that input, and a second follows all the inputs.
 struct Packing {
-  std::vector<int64_t> format;  ///< Equal formats pack the same source to the same bytes. No batch size enters it.
-  size_t bytes = 0;
-  int64_t derived = 0;  ///< So many floats at the start are computed. The rest are zeros and all the source's elements.
+  size_t input = 1;
+  std::optional<PanelLayout> panels;
+
+  /// A form that only this kind of kernel reads, and that may suit one instruction set or one size.
+  size_t derived_bytes = 0;
+  std::vector<int64_t> derived_format;  ///< Equal formats derive the same bytes from one constant.
 };
 
 /// One operation with its sizes and strides fixed. It is immutable, and `run` allocates nothing.
@@ -60,9 +65,10 @@ class Kernel {
 
   virtual size_t scratch_bytes() const { return 0; }
 
-  /// When there is a packing, `run` takes the result of `pack`, aligned to 64, in place of input 1.
   virtual std::optional<Packing> packing() const { return std::nullopt; }
-  virtual void pack(const float* /*source*/, float* /*packed*/) const {}
+
+  /// Writes the derived form: from the panels if the kernel wants those too, and else from the constant as it lies.
+  virtual void derive(const float* /*constant*/, float* /*derived*/) const {}
 };
 
 using KernelPtr = std::shared_ptr<const Kernel>;

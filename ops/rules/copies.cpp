@@ -1,6 +1,6 @@
 // Operators that move or convert elements.
 
-#include "ops/aten.h"
+#include "ops/aten/emit.h"
 #include "ops/formula.h"
 #include "ops/registry.h"
 

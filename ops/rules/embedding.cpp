@@ -64,7 +64,7 @@ void embedding_bag(Call& call) {
 }  // namespace
 
 void add_embedding_rules(Registry& registry) {
-  registry.add({"embedding"}, {Tier::Kernel, embedding});
+  registry.add({"embedding"}, packing(embedding, nullptr));
   registry.add({"embedding_bag"}, {Tier::Kernel, embedding_bag});
 }
 

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/empty_strided.h>
 
-#include "ops/aten.h"
+#include "ops/aten/emit.h"
 #include "ops/registry.h"
 
 namespace stillrun::ops {

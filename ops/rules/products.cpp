@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ops/kernels/gemm.h"
+#include "ops/kernels/product/gemm.h"
 #include "ops/registry.h"
 
 namespace stillrun::ops {
@@ -69,7 +69,23 @@ void add_product(Call& call, int64_t rank) {
   call.op.access[0].written ? call.give_in_place(result) : call.give_contiguous(result);
 }
 
+template <size_t kInput, bool kTransposed>
+std::optional<kernels::PanelLayout> panels_at(const c10::FunctionSchema& /*schema*/, const Stack& /*arguments*/,
+                                              size_t input, const at::Tensor& constant) {
+  if (input != kInput || constant.dim() != 2) {
+    return std::nullopt;
+  }
+  return panels_of_matrix(TensorView{spec_of(constant)}.transpose(0, kTransposed ? 1 : 0));
+}
+
 }  // namespace
+
+std::optional<kernels::PanelLayout> panels_of_matrix(const TensorSpec& right) {
+  if (right.shape[1] < kernels::kFewestPanelColumns) {
+    return std::nullopt;
+  }
+  return kernels::PanelLayout::of_matrix(right.shape[0], right.shape[1], right.strides[0], right.strides[1]);
+}
 
 TensorView emit_product(Call& call, TensorView left, const TensorView& right, const TensorView& bias,
                         const TensorView& addend, Epilogue epilogue) {
@@ -100,15 +116,12 @@ TensorView emit_product(Call& call, TensorView left, const TensorView& right, co
 }
 
 void add_product_rules(Registry& registry) {
-  const auto packing = [](Rule rule) {
-    return Registry::Entry{.tier = Tier::Kernel, .rule = std::move(rule), .packs = true};
-  };
-  registry.add({"mm"}, packing([](Call& call) { plain_product(call, 2); }));
-  registry.add({"bmm"}, packing([](Call& call) { plain_product(call, 3); }));
-  registry.add({"matmul"}, packing(matmul));
-  registry.add({"linear"}, packing(linear));
-  registry.add({"addmm", "addmm_"}, packing([](Call& call) { add_product(call, 2); }));
-  registry.add({"baddbmm", "baddbmm_"}, packing([](Call& call) { add_product(call, 3); }));
+  registry.add({"mm"}, packing([](Call& call) { plain_product(call, 2); }, panels_at<1, false>));
+  registry.add({"bmm"}, packing([](Call& call) { plain_product(call, 3); }, nullptr));
+  registry.add({"matmul"}, packing(matmul, panels_at<1, false>));
+  registry.add({"linear"}, packing(linear, panels_at<1, true>));
+  registry.add({"addmm", "addmm_"}, packing([](Call& call) { add_product(call, 2); }, panels_at<2, false>));
+  registry.add({"baddbmm", "baddbmm_"}, packing([](Call& call) { add_product(call, 3); }, nullptr));
 }
 
 }  // namespace stillrun::ops

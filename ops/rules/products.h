@@ -10,4 +10,7 @@ namespace stillrun::ops {
 TensorView emit_product(Call& call, TensorView left, const TensorView& right, const TensorView& bias = {},
                         const TensorView& addend = {}, Epilogue epilogue = {});
 
+/// Those in which a product takes this constant as its right operand.
+std::optional<kernels::PanelLayout> panels_of_matrix(const TensorSpec& right);
+
 }  // namespace stillrun::ops

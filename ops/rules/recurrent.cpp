@@ -116,13 +116,19 @@ void recurrent(Call& call, bool is_lstm) {
   }
 }
 
+std::optional<kernels::PanelLayout> panels(const c10::FunctionSchema& schema, const Stack& /*arguments*/, size_t input,
+                                           const at::Tensor& constant) {
+  if (schema.arguments()[input].name() != "params" || constant.dim() != 2) {
+    return std::nullopt;
+  }
+  return panels_of_matrix(TensorView{spec_of(constant)}.transpose(0, 1));
+}
+
 }  // namespace
 
 void add_recurrent_rules(Registry& registry) {
-  registry.add({"lstm"},
-               {.tier = Tier::Kernel, .rule = [](Call& call) { recurrent(call, /*is_lstm=*/true); }, .packs = true});
-  registry.add({"gru"},
-               {.tier = Tier::Kernel, .rule = [](Call& call) { recurrent(call, /*is_lstm=*/false); }, .packs = true});
+  registry.add({"lstm"}, packing([](Call& call) { recurrent(call, /*is_lstm=*/true); }, panels));
+  registry.add({"gru"}, packing([](Call& call) { recurrent(call, /*is_lstm=*/false); }, panels));
 }
 
 }  // namespace stillrun::ops

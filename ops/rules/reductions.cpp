@@ -1,6 +1,6 @@
 #include "ops/rules/reductions.h"
 
-#include "ops/aten.h"
+#include "ops/aten/emit.h"
 #include "ops/registry.h"
 
 namespace stillrun::ops {

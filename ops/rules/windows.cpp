@@ -90,6 +90,24 @@ void convolution(Call& call, int64_t dimensions) {
                   is_channels_last(call.tensor(1), dimensions));
 }
 
+std::optional<kernels::PanelLayout> panels(const c10::FunctionSchema& schema, const Stack& arguments, size_t input,
+                                           const at::Tensor& constant) {
+  const c10::IValue& groups = arguments[schema.argumentIndexWithName("groups").value()];
+  const std::optional<int> transposed = schema.argumentIndexWithName("transposed");
+  if (input != 1 || (constant.dim() != 3 && constant.dim() != 4) || !groups.isInt() || groups.toInt() < 1 ||
+      constant.size(0) % groups.toInt() != 0 || (transposed && arguments[*transposed] != c10::IValue(false))) {
+    return std::nullopt;
+  }
+  const TensorView filters = as_images({spec_of(constant)}, constant.dim() - 2);
+  const Shape& sizes = filters.shape;
+  const Dims& strides = filters.strides;
+  const kernels::PanelLayout layout{
+      groups.toInt(), sizes[0] / groups.toInt(), sizes[2], sizes[3], sizes[1], strides[0], strides[2], strides[3],
+      strides[1]};
+  const bool is_depthwise = layout.columns == 1 && layout.inputs == 1;
+  return is_depthwise ? std::nullopt : std::optional(layout.canonical());
+}
+
 TensorView emit_pool(Call& call, PoolKind kind, const TensorView& input, const Sliding& sliding) {
   TensorView result = allocate_images(call, input, input.shape[1], sliding);
   call.builder.emit(Pool(kind, sliding), {call.builder.unit_along(input, 1)}, result);
@@ -134,13 +152,11 @@ void adaptive_avg_pool(Call& call, int64_t dimensions) {
 }  // namespace
 
 void add_window_rules(Registry& registry) {
-  registry.add(
-      {"convolution", "_convolution", "_convolution_mode"},
-      {.tier = Tier::Kernel, .rule = [](Call& call) { convolution(call, call.tensor(1).dim() - 2); }, .packs = true});
+  registry.add({"convolution", "_convolution", "_convolution_mode"},
+               packing([](Call& call) { convolution(call, call.tensor(1).dim() - 2); }, panels));
   for (const int64_t dimensions : {1, 2}) {
     const std::string suffix = std::to_string(dimensions) + "d";
-    registry.add({"conv" + suffix},
-                 {.tier = Tier::Kernel, .rule = [=](Call& call) { convolution(call, dimensions); }, .packs = true});
+    registry.add({"conv" + suffix}, packing([=](Call& call) { convolution(call, dimensions); }, panels));
     registry.add({"max_pool" + suffix, "avg_pool" + suffix},
                  {Tier::Kernel, [=](Call& call) { pool(call, dimensions); }});
     registry.add({"adaptive_avg_pool" + suffix},

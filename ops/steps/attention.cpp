@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <ostream>
 
-#include "ops/kernels/attention.h"
+#include "ops/kernels/attention/attention.h"
 
 namespace stillrun::ops {
 

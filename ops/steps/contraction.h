@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/kernels/epilogue.h"
+#include "ops/kernels/product/epilogue.h"
 #include "ops/step.h"
 
 namespace stillrun::ops {

@@ -1,6 +1,6 @@
 #include "ops/steps/copy.h"
 
-#include "ops/kernels/movement.h"
+#include "ops/kernels/movement/movement.h"
 
 namespace stillrun::ops {
 

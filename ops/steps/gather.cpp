@@ -26,6 +26,7 @@ void Gather::print(std::ostream& out) const {
 kernels::KernelPtr Gather::lower(const Step& step, Lowering& lowering) const {
   const TensorView& table = step.inputs[kTable];
   const TensorView& indices = step.inputs[kIndices];
+  const auto panels = kernels::PanelLayout::of_matrix(table.shape[1], table.shape[0], 1, table.strides[0]);
   return make_kernel(kernels::Gather{.kind = reduction,
                                      .rows = table.shape[0],
                                      .width = table.shape[1],
@@ -34,7 +35,8 @@ kernels::KernelPtr Gather::lower(const Step& step, Lowering& lowering) const {
                                      .bags = step.outputs[0].shape[0],
                                      .bag_size = bag_size,
                                      .out_stride = step.outputs[0].strides[0],
-                                     .narrow_indices = indices.dtype == c10::kInt},
+                                     .narrow_indices = indices.dtype == c10::kInt,
+                                     .from_panels = bag_size == 1 && lowering.is_held_in_panels(table, panels)},
                      lowering.target);
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/kernels/movement.h"
+#include "ops/kernels/movement/movement.h"
 #include "ops/step.h"
 
 namespace stillrun::ops {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/kernels/elementwise.h"
+#include "ops/kernels/pointwise/elementwise.h"
 #include "ops/step.h"
 
 namespace stillrun::ops {

@@ -2,7 +2,7 @@
 
 #include <ostream>
 
-#include "ops/kernels/gemm.h"
+#include "ops/kernels/product/gemm.h"
 #include "ops/steps/blas.h"
 #include "ops/trace.h"
 

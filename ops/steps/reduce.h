@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/kernels/reduce.h"
+#include "ops/kernels/reduction/reduce.h"
 #include "ops/step.h"
 
 namespace stillrun::ops {

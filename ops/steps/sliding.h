@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/kernels/window.h"
+#include "ops/kernels/convolution/window.h"
 #include "ops/step.h"
 
 namespace stillrun::ops {

@@ -1,5 +1,7 @@
 #include "ops/tensor/header.h"
 
+#include <c10/core/CPUAllocator.h>
+
 namespace stillrun {
 
 bool is_plain(const at::Tensor& tensor) {
@@ -27,6 +29,23 @@ at::Tensor make_header(c10::Storage storage, const TensorSpec& spec, int64_t off
   header.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(spec.shape.dims()),
                                                       c10::IntArrayRef(spec.strides), offset);
   return header;
+}
+
+c10::Storage allocate_storage(size_t bytes) {
+  return {c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), /*resizable=*/true};
+}
+
+c10::Storage copy_storage(const c10::Storage& storage) {
+  c10::Storage copy = allocate_storage(storage.nbytes());
+  std::copy_n(static_cast<const std::byte*>(storage.data()), storage.nbytes(),
+              static_cast<std::byte*>(copy.mutable_data()));
+  return copy;
+}
+
+c10::Storage borrow_storage(void* data, size_t bytes, std::shared_ptr<const void> owner) {
+  return {c10::Storage::use_byte_size_t(), bytes,
+          c10::InefficientStdFunctionContext::makeDataPtr(
+              data, [owner = std::move(owner)](void* /*data*/) {}, c10::kCPU)};
 }
 
 c10::Storage hollow_storage(int64_t bytes) {

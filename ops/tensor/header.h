@@ -19,6 +19,12 @@ TensorSpec spec_of(const at::Tensor& tensor);
 /// A tensor on `storage`, `offset` elements in.
 at::Tensor make_header(c10::Storage storage, const TensorSpec& spec, int64_t offset = 0);
 
+c10::Storage allocate_storage(size_t bytes);
+c10::Storage copy_storage(const c10::Storage& storage);
+
+/// On memory that the storage does not own. It holds on to `owner`.
+c10::Storage borrow_storage(void* data, size_t bytes, std::shared_ptr<const void> owner = nullptr);
+
 /// A storage of that size with no memory, until `point_at` lends it some.
 c10::Storage hollow_storage(int64_t bytes);
 

@@ -1,87 +1,111 @@
 #include "runtime/archive/archive.h"
 
-#include <c10/util/error.h>
-
-#include <fstream>
-
 #include "ops/decline.h"
-#include "runtime/archive/checksums.h"
 #include "runtime/archive/draft.h"
+#include "runtime/archive/packed.h"
 #include "runtime/engine.h"
-#include "runtime/graph/torchscript.h"
+#include "runtime/modes.h"
 #include "runtime/settings.h"
+#include "runtime/torchscript/torchscript.h"
+#include "runtime/weights/ownership.h"
 
 namespace stillrun {
 namespace {
 
-namespace fs = std::filesystem;
-
-constexpr std::string_view kVersion = "1";
+constexpr const char* kTruncated = "it is truncated, or not a TorchScript archive. ";
+constexpr const char* kDamaged = "it is damaged, so copy or download it again: ";
 
 std::string extra_file(std::string_view setting) {
   return c10::str("stillrun.", setting);
 }
 
-ExtraFiles extra_files(const Options& options) {
-  ExtraFiles files{{extra_file("version"), std::string(kVersion)}};
-  for (const auto& [setting, text] : settings_of(options)) {
+void write_format_1(const Engine& engine, const Write& write) {
+  ExtraFiles files{{extra_file("version"), "1"}};
+  for (const auto& [setting, text] : settings_of(engine.options())) {
     files[extra_file(setting)] = text;
   }
-  return files;
+  engine.with_program([&](const Program& program, const WeightStore& weights) {
+    const std::vector<Weight::Lease> leases = weights.lease_all();
+    save_module(write_out(program), write, files);
+  });
 }
 
-/// Runs `read`, and puts any error in terms of the file. `otherwise` is the cause if it is no lack of memory.
+Archive read_format_1(const std::shared_ptr<Input>& input, Zip& zip) {
+  Settings settings = settings_of({});
+  for (auto& [setting, text] : settings) {
+    if (const std::string record = "extra/" + extra_file(setting); zip.has(record)) {
+      text = zip.text(record);
+    }
+  }
+  const ObjectPtr module = load_module(input);
+  return {{{Archive::kMain, {import_script(module), with_settings({}, settings)}}}, adopt_storages(module)};
+}
+
+/// Runs `read`, and puts any error in terms of the file. `otherwise` is the cause if it is no lack of something.
 template <class Read>
-auto reading(const std::string& name, const char* otherwise, const Read& read) {
+auto reading(const Input& input, const char* otherwise, const Read& read) {
   try {
     return read();
   } catch (const std::exception& error) {
     const auto* checked = dynamic_cast<const c10::Error*>(&error);
     const std::string detail = checked ? checked->msg() : error.what();
-    TORCH_CHECK_WITH(OutOfMemoryError, !ops::is_out_of_memory(error), "stillrun: cannot load ", name,
+    TORCH_CHECK_WITH(OutOfMemoryError, !ops::is_out_of_memory(error), "stillrun: cannot load ", input.name(),
                      ": there is not enough memory. ", detail);
-    TORCH_CHECK(false, "stillrun: cannot load ", name, ": ", otherwise, detail);
+    const bool lacks_code = dynamic_cast<const c10::NotImplementedError*>(&error) != nullptr;
+    TORCH_CHECK(false, "stillrun: cannot load ", input.name(), ": ", lacks_code ? "" : otherwise, detail);
   }
 }
 
-void write_to(Sink sink, const Engine& engine) {
-  const ExtraFiles files = extra_files(engine.options());
-  engine.with_module([&](const ObjectPtr& module) { save_module(module, sink, files); });
+void write_to(c10::function_ref<void(std::string_view)> sink, const Engine& engine, const SaveOptions& options) {
+  // PyTorch ends the process if a write fails while it closes the archive, so it is never told of a failure.
+  std::exception_ptr failure;
+  const Write write = [&](const void* data, size_t size) {
+    try {
+      if (!failure) {
+        sink({static_cast<const char*>(data), size});
+      }
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    return size;
+  };
+  options.packed ? write_packed({{Archive::kMain, &engine}}, write) : write_format_1(engine, write);
+  if (failure) {
+    std::rethrow_exception(failure);
+  }
 }
 
 }  // namespace
 
-Archive read_archive(std::istream& in, const std::string& name) {
-  ExtraFiles files = extra_files({});
-  reading(name, "it is truncated, or not a TorchScript archive. ", [&] { read_extra_files(in, files); });
-  reading(name, "it is damaged, so copy or download it again: ", [&] { verify_checksums(in); });
-  const std::string& version = files.at(extra_file("version"));
-  TORCH_CHECK(version == kVersion, "stillrun: cannot load ", name, ": it has format version ", version,
-              ", and this release reads version ", kVersion, ". Upgrade stillrun");
-  Settings settings = settings_of({});
-  for (auto& [setting, text] : settings) {
-    text = files.at(extra_file(setting));
+Archive read_archive(const std::shared_ptr<Input>& input, const LoadOptions& options) {
+  const OwnModes modes;
+  const auto zip = reading(*input, kTruncated, [&] { return std::make_unique<Zip>(input); });
+  const std::string version = reading(*input, kDamaged, [&] {
+    std::string stated = zip->has(kVersionRecord) ? zip->text(kVersionRecord) : "1";
+    for (const std::string& record : zip->records()) {
+      if (stated == kPackedVersion ? options.verify || !is_weight(record) : zip->has_checksum(record)) {
+        zip->verify_checksum(record);
+      }
+    }
+    return stated;
+  });
+  if (version == kPackedVersion) {
+    return reading(*input, kDamaged, [&] { return read_packed(*zip, options.mmap); });
   }
-  return {reading(name, "", [&] { return load_module(in); }), with_settings({}, settings)};
+  TORCH_CHECK(version == "1", "stillrun: cannot load ", input->name(), ": it has format version ", version,
+              ", and this release reads versions 1 and 2. Upgrade stillrun");
+  return reading(*input, "", [&] { return read_format_1(input, *zip); });
 }
 
-Archive read_archive(const fs::path& path) {
-  const std::string name = "'" + path.string() + "'";
-  std::ifstream file(path, std::ios::binary);
-  TORCH_CHECK(file, "stillrun: cannot open ", name, ": ", c10::utils::str_error(errno));
-  TORCH_CHECK(!fs::is_directory(path), "stillrun: cannot open ", name, ": it is a directory");
-  return read_archive(file, name);
-}
-
-std::string archive_bytes(const Engine& engine) {
+std::string archive_bytes(const Engine& engine, const SaveOptions& options) {
   std::string bytes;
-  write_to([&](std::string_view part) { bytes += part; }, engine);
+  write_to([&](std::string_view part) { bytes += part; }, engine, options);
   return bytes;
 }
 
-void write_archive(const Engine& engine, const fs::path& path) {
+void write_archive(const Engine& engine, const std::filesystem::path& path, const SaveOptions& options) {
   Draft draft(path);
-  write_to([&](std::string_view part) { draft.write(part); }, engine);
+  write_to([&](std::string_view part) { draft.write(part); }, engine, options);
   draft.commit();
 }
 

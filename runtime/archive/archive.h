@@ -1,31 +1,42 @@
 #pragma once
 
-// Saved models. An archive is TorchScript's archive of the source module, with its current state. Beside that, under
-// extra/, stand `stillrun.version` and a file `stillrun.NAME` for each option. Packed weights are never stored, since
-// they suit one instruction set.
+// Saved models. Both formats are PyTorch's zip container, with the format's number in `extra/stillrun.version`.
+//
+// Format 1 is TorchScript's archive of the program, with its current state, and a record `extra/stillrun.NAME` for each
+// option. packed.h describes format 2.
 
-#include <filesystem>
-#include <iosfwd>
+#include <span>
 
-#include "runtime/graph/graph.h"
+#include "runtime/archive/input.h"
+#include "runtime/program/program.h"
+#include "stillrun/files.h"
 #include "stillrun/options.h"
 
 namespace stillrun {
 
 class Engine;
+class Weight;
 
 struct Archive {
-  ObjectPtr module;
-  Options options;  ///< The defaults if `torch.jit.save` wrote it.
+  struct Entry {
+    Program program;
+    Options options;  ///< The defaults if `torch.jit.save` wrote it.
+  };
+
+  /// The name of the program that `load` opens.
+  static constexpr const char* kMain = "main";
+
+  const Entry& main() const { return programs.at(kMain); }
+
+  std::map<std::string, Entry> programs;
+  std::vector<std::shared_ptr<Weight>> weights;  ///< While these last, an engine takes them with no copy.
 };
 
-/// Checks every checksum. Errors call the stream `name`.
-Archive read_archive(std::istream& in, const std::string& name);
-Archive read_archive(const std::filesystem::path& path);
+Archive read_archive(const std::shared_ptr<Input>& input, const LoadOptions& options = {});
 
-std::string archive_bytes(const Engine& engine);
+std::string archive_bytes(const Engine& engine, const SaveOptions& options = {});
 
 /// Replaces the file in one step, once its new contents are on the disk.
-void write_archive(const Engine& engine, const std::filesystem::path& path);
+void write_archive(const Engine& engine, const std::filesystem::path& path, const SaveOptions& options);
 
 }  // namespace stillrun

@@ -12,7 +12,7 @@ class Recorder;
 /// Runs one method, from any number of threads: a plan, then the instruction at which it was cut, and so on.
 class Executor {
  public:
-  Executor(Code code, const Options& options, std::shared_ptr<Weights> weights)
+  Executor(Code code, const Options& options, std::shared_ptr<WeightStore> weights)
       : code_(std::move(code)),
         options_(options),
         weights_(std::move(weights)),
@@ -48,7 +48,7 @@ class Executor {
 
   Code code_;
   Options options_;
-  std::shared_ptr<Weights> weights_;
+  std::shared_ptr<WeightStore> weights_;
   Interpreter interpreter_;
   PlanCache plans_;
   FramePool frames_;

@@ -1,7 +1,6 @@
 #include "runtime/exec/frame.h"
 
 #include <ATen/record_function.h>
-#include <c10/core/CPUAllocator.h>
 
 #include "ops/tensor/header.h"
 #include "runtime/exec/stopwatch.h"
@@ -114,7 +113,7 @@ void Frame::bind_call(Binding& binding) {
     bases_[base++] = static_cast<std::byte*>(const_cast<void*>(data));
   }
   for (const size_t bytes : plan.allocations) {
-    allocations_.emplace_back(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), /*resizable=*/true);
+    allocations_.push_back(allocate_storage(bytes));
     bases_[base++] = static_cast<std::byte*>(allocations_.back().mutable_data());
   }
   for (const Plan::Address& address : plan.in_call) {

@@ -3,21 +3,21 @@
 #include <atomic>
 
 #include "runtime/exec/frame.h"
-#include "runtime/plan/weights.h"
+#include "runtime/weights/store.h"
 
 namespace stillrun {
 
 /// The fallback: carries out instructions one at a time, on real values, from any number of threads.
 class Interpreter {
  public:
-  Interpreter(const Code& code, Weights& weights) : code_(code), weights_(weights), has_run_(code.end()) {}
+  Interpreter(const Code& code, WeightStore& weights) : code_(code), weights_(weights), has_run_(code.end()) {}
 
   /// Gives the next position.
   Position run(Frame& frame, Position position);
 
  private:
   const Code& code_;
-  Weights& weights_;
+  WeightStore& weights_;
   std::vector<std::atomic<bool>> has_run_;  // If so, the instruction's weights are readable for good.
 };
 

@@ -1,7 +1,7 @@
 #include "runtime/plan/assemble.h"
 
-#include "ops/steps/contraction.h"
 #include "ops/steps/loop.h"
+#include "ops/tensor/header.h"
 #include "runtime/plan/passes/passes.h"
 
 namespace stillrun {
@@ -35,18 +35,18 @@ Plan::Description describe(const Step& step) {
 
 class Assembler {
  public:
-  Assembler(const ops::Trace& trace, const Boundary& boundary, Weights& weights, Plan& plan)
+  Assembler(const ops::Trace& trace, const Boundary& boundary, WeightStore& weights, Plan& plan)
       : trace_(trace),
         weights_(weights),
         plan_(plan),
-        lowering_{trace, {.threads = plan.signature.threads}},
+        lowering_{trace, {.threads = plan.signature.threads}, is_held_in_panels_},
         bases_(trace.buffers.size(), kUnseen) {
     for (uint32_t i = 0; i < boundary.size(); ++i) {
       bases_[boundary[i]] = i;
     }
     size_t wide = 0;
     for (const Step& step : trace.steps) {
-      wide += step.inputs.size() > ProcessedNodeInputs::kInline ? step.inputs.size() : 0;
+      wide += step.inputs.size() >= ProcessedNodeInputs::kInline ? step.inputs.size() + 1 : 0;  // with a derived form
     }
     plan.wide_inputs.reserve(wide);  // Nodes point into it.
     plan.values.push_back(nullptr);  // For absent operands.
@@ -102,7 +102,8 @@ class Assembler {
     if (base == kUnseen) {
       base = buffer.is_constant() ? 0 : add_block(lifetimes_[view.buffer]);
       if (buffer.kind == Buffer::Kind::Folded) {
-        keep(buffer.tensor);
+        plan_.constants.push_back(buffer.tensor.storage());
+        plan_.bytes += buffer.tensor.storage().nbytes();
       }
     }
     if (!buffer.is_constant()) {
@@ -115,19 +116,28 @@ class Assembler {
     return value;
   }
 
-  void keep(const at::Tensor& constant) {
-    plan_.constants.push_back(constant);
-    plan_.bytes += constant.storage().nbytes();
-  }
-
-  ValueIndex add_packed(const TensorView& view, const kernels::KernelPtr& kernel) {
-    const Buffer& buffer = trace_.buffer(view);
-    if (buffer.kind == Buffer::Kind::Weight) {
-      const bool whole = trace_.covers(unbroadcast(view));
-      return add_value(weights_.packed(buffer.tensor, view.offset, whole, kernel).mutable_data_ptr());
+  /// The forms in which the kernel wants the constant.
+  c10::SmallVector<ValueIndex, 2> add_packed(const TensorView& view, const kernels::Kernel& kernel,
+                                             const kernels::Packing& packing) {
+    const c10::Storage& storage = trace_.buffer(view).tensor.storage();
+    const std::shared_ptr<Weight> shared = weights_.find(storage);
+    // A constant of the plan alone is packed through a storage that borrows its memory, and may give that up.
+    const std::shared_ptr<Weight> weight =
+        shared ? shared : std::make_shared<Weight>(borrow_storage(storage.mutable_data(), storage.nbytes()));
+    const Weight::Lease still_read = shared ? nullptr : weight->lease();
+    c10::SmallVector<ValueIndex, 2> values;
+    const auto add = [&](const c10::Storage& form) {
+      plan_.constants.push_back(form);
+      plan_.bytes += shared ? 0 : form.nbytes();
+      values.push_back(add_value(form.mutable_data()));
+    };
+    if (packing.panels) {
+      add(weight->panels({view.offset, *packing.panels}));
     }
-    keep(pack_constant(*kernel, reinterpret_cast<const float*>(address_of(buffer, view))));
-    return add_value(plan_.constants.back().mutable_data_ptr());
+    if (packing.derived_bytes > 0) {
+      add(weight->derived(view.offset, kernel));
+    }
+    return values;
   }
 
   void add_node(const Step& step) {
@@ -148,9 +158,15 @@ class Assembler {
       plan_.elements += static_cast<double>(view->numel()) * static_cast<double>(trips_);
     }
     c10::SmallVector<ValueIndex, 8> inputs;
-    const bool packs = kernel->packing().has_value();
+    const std::optional<kernels::Packing> packing = kernel->packing();
+    c10::SmallVector<ValueIndex, 2> forms;
     for (const TensorView& view : step.inputs) {
-      inputs.push_back(packs && inputs.size() == ops::kRight ? add_packed(view, kernel) : add_view(view));
+      const bool is_packed = packing && packing->input == inputs.size();
+      forms = is_packed ? add_packed(view, *kernel, *packing) : forms;
+      inputs.push_back(is_packed ? forms[0] : add_view(view));
+    }
+    if (forms.size() > 1) {
+      inputs.push_back(forms[1]);
     }
     const ValueIndex first_output = to_value_index(plan_.values.size());
     for (const TensorView& view : step.outputs) {
@@ -167,8 +183,14 @@ class Assembler {
   }
 
   const ops::Trace& trace_;
-  Weights& weights_;
+  WeightStore& weights_;
   Plan& plan_;
+  std::function<bool(const TensorView&, const kernels::PanelLayout&)> is_held_in_panels_ =
+      [this](const TensorView& view, const kernels::PanelLayout& layout) {
+        const Buffer& buffer = trace_.buffer(view);
+        return buffer.kind == Buffer::Kind::Weight && view.step == 0 &&
+               weights_.panels_of(buffer.tensor.storage()).contains({view.offset, layout});
+      };
   ops::Lowering lowering_;
   std::vector<uint32_t> bases_;  // Of each buffer: its block, or its place in the boundary.
   std::vector<Lifetime> lifetimes_;
@@ -177,7 +199,7 @@ class Assembler {
 
 }  // namespace
 
-void assemble(const ops::Trace& trace, const Boundary& boundary, Weights& weights, Plan& plan) {
+void assemble(const ops::Trace& trace, const Boundary& boundary, WeightStore& weights, Plan& plan) {
   Assembler(trace, boundary, weights, plan).run();
 }
 

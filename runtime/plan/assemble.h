@@ -2,11 +2,11 @@
 
 #include "ops/trace.h"
 #include "runtime/plan/environment.h"
-#include "runtime/plan/weights.h"
+#include "runtime/weights/store.h"
 
 namespace stillrun {
 
 /// Gives the plan a node for each step, its value table and its arena layout.
-void assemble(const ops::Trace& trace, const Boundary& boundary, Weights& weights, Plan& plan);
+void assemble(const ops::Trace& trace, const Boundary& boundary, WeightStore& weights, Plan& plan);
 
 }  // namespace stillrun

@@ -13,7 +13,7 @@ using Boundary = std::vector<BufferId>;
 class Environment {
  public:
   /// A register's value: known, with hollow tensors, or still that of a source outside.
-  using Slot = std::variant<c10::IValue, Source>;
+  using Slot = std::variant<c10::IValue, Location>;
 
   Environment(const Code& code, const c10::IValue* registers, Signature& signature)
       : code_(code), registers_(registers), signature_(signature) {}
@@ -47,7 +47,7 @@ class Environment {
   void record_sharing();
 
  private:
-  std::optional<c10::IValue> enter(const Source& source, bool steers, Numbers numbers);
+  std::optional<c10::IValue> enter(const Location& source, bool specialized, Numbers numbers);
   c10::IValue stand_in(IndexTable::Id id, const c10::IValue& value, bool pinned);
   Results::Item describe(IndexTable::Id id, const at::Tensor& tensor, Plan& plan, Boundary& boundary);
   void add_result(ValueId id, const c10::IValue& value, Plan& plan, Boundary& boundary);

@@ -5,7 +5,7 @@
 
 #include <span>
 
-#include "runtime/graph/nesting.h"
+#include "runtime/program/nesting.h"
 
 namespace stillrun {
 

@@ -1,10 +1,10 @@
 #pragma once
 
 #include "ops/kernels/kernel.h"
-#include "runtime/graph/code.h"
 #include "runtime/plan/arena_layout.h"
 #include "runtime/plan/processed_node.h"
 #include "runtime/plan/signature.h"
+#include "runtime/program/code.h"
 
 namespace stillrun {
 
@@ -89,7 +89,7 @@ struct Plan {
   std::vector<Description> descriptions;
   std::vector<kernels::KernelPtr> kernels;
   std::vector<ValueIndex> wide_inputs;  ///< Of the nodes with more inputs than fit inline.
-  std::vector<at::Tensor> constants;
+  std::vector<c10::Storage> constants;
   size_t bytes = 0;  ///< An estimate of the memory that it alone holds.
 };
 

@@ -8,12 +8,12 @@ namespace stillrun {
 
 namespace {
 
-/// A step has at most 7 entries in the value table.
-constexpr size_t kMostSteps = UINT16_MAX / 7;
+/// A step has at most 8 entries in the value table.
+constexpr size_t kMostSteps = UINT16_MAX / 8;
 
 /// Null if the plan would be too large.
 std::shared_ptr<const Plan> try_plan(const Code& code, Position start, const c10::IValue* registers, int threads,
-                                     const Options& options, Weights& weights, bool rolls_loops) {
+                                     const Options& options, WeightStore& weights, bool rolls_loops) {
   auto plan = std::make_shared<Plan>();
   plan->signature.threads = threads;
   plan->guarded = options.debug;
@@ -39,7 +39,7 @@ std::shared_ptr<const Plan> try_plan(const Code& code, Position start, const c10
 }  // namespace
 
 std::shared_ptr<const Plan> make_plan(const Code& code, Position start, const c10::IValue* registers, int threads,
-                                      const Options& options, Weights& weights) {
+                                      const Options& options, WeightStore& weights) {
   // Each item that a rolled loop collected takes a step if it leaves the segment, which shows only at the end.
   auto plan = try_plan(code, start, registers, threads, options, weights, /*rolls_loops=*/true);
   return plan ? plan : try_plan(code, start, registers, threads, options, weights, /*rolls_loops=*/false);

@@ -1,13 +1,13 @@
 #pragma once
 
 #include "ops/tensor/tensor_view.h"
-#include "runtime/graph/graph.h"
 #include "runtime/plan/index_table.h"
+#include "runtime/program/graph.h"
 
 namespace stillrun {
 
 /// Where a value enters a segment: a register, or a slot of one of the model's objects.
-struct Source {
+struct Location {
   ValueId index = 0;
   ObjectPtr object;
 
@@ -39,7 +39,7 @@ struct Signature {
   };
 
   IndexTable table;
-  std::vector<std::pair<Source, IndexTable::Id>> roots;
+  std::vector<std::pair<Location, IndexTable::Id>> roots;
   std::vector<Leaf> leaves;
   std::vector<Sharing> sharing;
   c10::ScalarType default_dtype = c10::get_default_dtype_as_scalartype();

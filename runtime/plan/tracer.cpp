@@ -9,7 +9,7 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-/// A step has at most 7 entries in the value table, and one rule emits at most 2,048 steps, so all fit 16 bits.
+/// A step has at most 8 entries in the value table, and one rule emits at most 2,048 steps, so all fit 16 bits.
 constexpr size_t kMaxSteps = 6000;
 
 /// Beyond this, the remaining trips of a loop run one at a time, which keeps plans small.
@@ -125,7 +125,7 @@ bool Tracer::get_attribute(const Instruction& instruction) {
   // Assignments end a segment, so the attribute keeps its value until the plan runs and while it does.
   const ObjectPtr object = std::get<c10::IValue>(owner).toObject();
   const auto slot = static_cast<ValueId>(object->type()->getAttributeSlot(instruction.attribute));
-  environment_.set(instruction.outputs[0], Source{slot, object});
+  environment_.set(instruction.outputs[0], Location{slot, object});
   return true;
 }
 
@@ -141,7 +141,7 @@ bool Tracer::call(const Instruction& instruction) {
     return decline(kNoRule);
   }
   // Reading a list from outside only to decline an edit would cost a plan for each of its lengths.
-  if (op.edits_container() && std::holds_alternative<Source>(environment_.slot(instruction.inputs[0]))) {
+  if (op.edits_container() && std::holds_alternative<Location>(environment_.slot(instruction.inputs[0]))) {
     return decline(kEditsContainer);
   }
   ops::Stack stack;
@@ -186,20 +186,19 @@ bool Tracer::apply(const Instruction& instruction, ops::Stack& stack) {
         !stack.empty() && stack[0].isGenericDict() && holds_tensors(stack[0].toGenericDict().keyType());
     return !has_tensor_keys || decline("a dict has tensors for keys");
   }
-  const bool folds =
-      op.pure && std::ranges::all_of(stack, [&](const c10::IValue& value) { return is_constant(value); });
-  for (const c10::IValue& value : stack) {
-    for_each_tensor(value, [&](const at::Tensor& tensor) {
-      if (folds || !op.packs || tensor.dim() < 2) {
-        weights_.keep(tensor);
-      }
-    });
-  }
-  if (folds && fold(op, stack)) {
+  if (op.pure && std::ranges::all_of(stack, [&](const c10::IValue& value) { return is_constant(value); }) &&
+      fold(op, stack)) {
     return true;
   }
   if (!op.rule) {
     return decline(kNoRule);
+  }
+  for (const c10::IValue& value : stack) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      if (!op.packs || tensor.dim() < 2) {
+        weights_.keep(tensor);
+      }
+    });
   }
   c10::SmallVector<bool, 4> used;
   for (const ValueId id : instruction.outputs) {
@@ -219,7 +218,7 @@ bool Tracer::is_constant(const c10::IValue& value) {
 
 bool Tracer::fold(const ops::Operator& op, ops::Stack& stack) {
   ops::Stack results = stack;
-  ops::decline_if_refused([&] { op.run(results); });
+  weights_.evaluate(op, results);
   size_t bytes = folded_bytes_;
   for (const c10::IValue& result : results) {
     if (has_odd_tensor(result) || result.isObject()) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/plan/environment.h"
-#include "runtime/plan/weights.h"
+#include "runtime/weights/store.h"
 
 namespace stillrun {
 
@@ -9,7 +9,7 @@ namespace stillrun {
 /// behind, and rules emit steps for the rest. It stops at the first instruction that needs real data.
 class Tracer {
  public:
-  Tracer(const Code& code, Environment& environment, Weights& weights, bool blas_only, bool rolls_loops)
+  Tracer(const Code& code, Environment& environment, WeightStore& weights, bool blas_only, bool rolls_loops)
       : code_(code),
         environment_(environment),
         builder_(environment.builder()),
@@ -57,7 +57,7 @@ class Tracer {
   const Code& code_;
   Environment& environment_;
   ops::Builder& builder_;
-  Weights& weights_;
+  WeightStore& weights_;
   bool blas_only_;
   bool rolls_loops_;
   bool starts_in_loop_ = false;

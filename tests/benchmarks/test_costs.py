@@ -11,9 +11,8 @@ import stillrun
 from benchmarks import __main__, machine, measure, peak, report
 from benchmarks.__main__ import main
 from benchmarks.machine import PEAK
-from benchmarks.measure import Growth, Row
+from benchmarks.measure import Growth, Row, Timing
 from benchmarks.runners import RUNNERS
-from benchmarks.timing import Timing
 from benchmarks.workloads import build
 from stillrun import _torchscript as jit
 from stillrun._bench.timing import Job

@@ -10,9 +10,8 @@ import torch
 
 from benchmarks import artifacts, chart, report
 from benchmarks.__main__ import main, parse
-from benchmarks.measure import CHANGING_SHAPES, Row, measure_changing_shapes
+from benchmarks.measure import CHANGING_SHAPES, Row, Timing, measure_changing_shapes, time_interleaved
 from benchmarks.runners import BACKENDS, RUNNERS, eager
-from benchmarks.timing import Timing, time_interleaved
 from benchmarks.workloads import build
 from stillrun._bench.answers import Failure
 from stillrun._bench.timing import Job

@@ -53,10 +53,18 @@ def test_install_gives_the_library_and_headers_that_need_no_others(tmp_path):
         assert {name.removeprefix("stillrun/") for name in included} <= headers
 
 
+def test_the_library_has_a_version_and_keeps_its_insides_to_itself():
+    assert "soname: [libstillrun.so.0.1]" in run("readelf", "--dynamic", library())
+    symbols = run("nm", "--dynamic", "--defined-only", "--demangle", "--format=just-symbols", library()).splitlines()
+    assert any(symbol.startswith("stillrun::Model::load(") for symbol in symbols)
+    assert [symbol for symbol in symbols if not symbol.startswith("stillrun::") or "kernels::" in symbol] == []
+    assert len(symbols) < 100
+
+
 def test_the_python_component_holds_no_path_of_this_machine(tmp_path):
     run(CMAKE, "--install", ROOT / "build" / "cmake", "--component", "python", "--prefix", tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["stillrun"]
-    dynamic = run("readelf", "--dynamic", *tmp_path.glob("stillrun/*.so"))
+    dynamic = run("readelf", "--dynamic", *tmp_path.glob("stillrun/*.so*"))
     assert re.findall(r"PATH\).*\[(.*)\]", dynamic) == ["$ORIGIN"]
 
 

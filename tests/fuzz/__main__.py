@@ -38,7 +38,7 @@ def main() -> int:
     seeds = range(arguments.first, arguments.first + arguments.count)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    _C.verify_every_trace()
+    _C.verify_every_pass()
     if arguments.show:
         for seed in seeds:
             print(f"# seed {seed}\n{generate(seed)}\n")

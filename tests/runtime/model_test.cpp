@@ -9,20 +9,6 @@
 namespace stillrun::testing {
 namespace {
 
-template <class Action>
-std::string error_of(const Action& action) {
-  try {
-    action();
-  } catch (const c10::Error& error) {
-    return error.msg();
-  }
-  return "no error";
-}
-
-void expect_contains(const std::string& text, const std::string& part) {
-  EXPECT_NE(text.find(part), std::string::npos) << text;
-}
-
 TEST(Model, LoadsAnArchiveAndRunsAtChangingShapes) {
   const Script script = mlp();
   const std::filesystem::path path = std::filesystem::path(::testing::TempDir()) / "stillrun mlp é.pt";

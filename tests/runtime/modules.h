@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <gtest/gtest.h>
 
 #include <filesystem>
 #include <map>
@@ -26,5 +27,19 @@ Script mlp();
 at::Tensor noise(c10::IntArrayRef sizes);
 
 bool close(const c10::IValue& got, const at::Tensor& want);
+
+template <class Action>
+std::string error_of(const Action& action) {
+  try {
+    action();
+  } catch (const c10::Error& error) {
+    return error.msg();
+  }
+  return "no error";
+}
+
+inline void expect_contains(const std::string& text, const std::string& part) {
+  EXPECT_NE(text.find(part), std::string::npos) << text;
+}
 
 }  // namespace stillrun::testing

@@ -1,14 +1,17 @@
 """A static runtime for PyTorch inference on the CPU."""
 
 from importlib.metadata import version as _version
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from stillrun import _version_check  # noqa: F401  It must run before the extension loads.
-from stillrun._bench.harness import Measurement, bench
 from stillrun._C import Block, Report, Step
 from stillrun._check import check
 from stillrun._compare import Difference
 from stillrun._compile import compile, load
 from stillrun._model import Model, Stats
+
+if _TYPE_CHECKING:
+    from stillrun._bench.harness import Measurement, bench
 
 __version__ = _version("stillrun")
 __all__ = [
@@ -24,3 +27,16 @@ __all__ = [
     "compile",
     "load",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The harness of benchmarks is imported when it is first asked for."""
+    if name not in ("Measurement", "bench"):
+        raise AttributeError(f"module 'stillrun' has no attribute '{name}'")
+    from stillrun._bench import harness
+
+    return getattr(harness, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -70,7 +70,7 @@ def compile(
     if isinstance(model, torch.jit.ScriptFunction):
         return Model(_C.Engine.from_function(model, settings))
     if isinstance(model, torch.export.ExportedProgram):
-        from stillrun._export.program import Export, compile_exports
+        from stillrun._fx.program import Export, compile_exports
 
         return compile_exports([Export(model)], settings)
     raise TypeError(
@@ -91,13 +91,27 @@ def script(module: torch.nn.Module) -> Any:
         ) from error
 
 
-def load(path: str | os.PathLike[str] | IO[bytes], **options: Unpack[Options]) -> Model:
+def load(
+    path: str | os.PathLike[str] | IO[bytes],
+    *,
+    mmap: bool = True,
+    verify: bool = False,
+    plain_results: bool = False,
+    **options: Unpack[Options],
+) -> Model:
     """Open a file that `Model.save`, `torch.export.save` or `torch.jit.save` wrote, or read it from a file object.
 
     The content tells which, and any other file is refused with what it is and what to do.
     Each option of `compile` replaces that in the file. Such a file is code, so load only what you trust.
+
+    A file saved with `packed=True` is mapped unless `mmap=False`, and its weights' checksums are checked only with
+    `verify=True`. With `plain_results=True`, a dict with the same fields stands for each result of a library's class,
+    so that library is not imported.
     """
     settings = settings_of(options)
     file = ModelFile.of(path)
     with naming_lack_of_memory(file.name):
-        return compile(file.read_export(), **options) if file.is_export() else Model(file.read_engine(settings))
+        if not file.is_export():
+            return Model(file.read_engine(settings, bool(mmap), bool(verify)), plain_results=plain_results)
+        model = compile(file.read_export(), **options)
+    return Model(model._engine, plain_results=True) if plain_results else model

@@ -6,15 +6,18 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from stillrun import _C
 
 # A copy shares these with its source, so nothing that they refer to matters.
 SHARED = (type, types.ModuleType, types.CodeType, types.FrameType, types.BuiltinFunctionType, str, bytes, int, float)
 CONTAINERS = (nn.Module, dict, list, tuple, set, types.MethodType)
 
 
-def copy_module(module: nn.Module, shares: Callable[[Tensor], bool] = lambda _: False) -> nn.Module:
-    """A deep copy, which has the very tensors that `shares` picks.
+def copy_module(module: nn.Module, stand_in: Callable[[Tensor], Tensor | None] = lambda _: None) -> nn.Module:
+    """A deep copy, which has what `stand_in` gives in place of a tensor's copy.
 
     `deepcopy` alone refuses a tensor computed from parameters, and a lock or an open file, which this shares. It also
     leaves a hook's closure pointing at the source.
@@ -23,8 +26,10 @@ def copy_module(module: nn.Module, shares: Callable[[Tensor], bool] = lambda _: 
     cells: dict[int, tuple[types.CellType, types.CellType]] = {}
     for value in reachable(module):
         if isinstance(value, Tensor):
-            if shares(value) or not value.is_leaf:
-                memo[id(value)] = value if shares(value) else value.detach().clone()
+            if (given := stand_in(value)) is not None:
+                memo[id(value)] = given
+            elif not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
         elif isinstance(value, types.FunctionType):
             if value.__closure__:
                 pairs = [cells.setdefault(id(cell), (cell, types.CellType())) for cell in value.__closure__]
@@ -36,6 +41,20 @@ def copy_module(module: nn.Module, shares: Callable[[Tensor], bool] = lambda _: 
         for contents in gc.get_referents(old):  # There are none if the variable is unbound.
             new.cell_contents = copy.deepcopy(contents, memo)
     return result
+
+
+def copy_on_write(tensor: Tensor) -> Tensor | None:
+    """For a plain parameter, one that reads its memory until something writes. The source is not touched."""
+    if type(tensor) is not nn.Parameter or not tensor.is_cpu or tensor.layout != torch.strided or not is_bare(tensor):
+        return None
+    borrowed = _C.borrow(tensor)
+    result = nn.Parameter(torch._lazy_clone(borrowed), tensor.requires_grad)
+    vars(result)["_lenders"] = tensor, borrowed  # A lazy clone with no other left would write in place.
+    return result
+
+
+def is_bare(tensor: Tensor) -> bool:
+    return not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
 
 
 def reachable(root: object) -> Iterator[object]:

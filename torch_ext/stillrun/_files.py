@@ -73,24 +73,27 @@ class ModelFile:
             raise type(error)(f"stillrun: cannot open {self.name}: {error.strerror}") from None
 
     def is_export(self) -> bool:
-        """True for an exported program and false for TorchScript. Any other file is refused, with what to do."""
+        """True for an exported program, false for formats 1 and 2. Any other file is refused, with what to do."""
         with self.open() as file:
             kind = kind_of(file)
-        if kind not in ("export", "torchscript"):
+        if kind not in ("export", "torchscript", "packed"):
             raise ValueError(f"stillrun: {self.name} is {kind}")
         return kind == "export"
 
-    def read_engine(self, settings: dict[str, str]) -> _C.Engine:
+    def read_engine(self, settings: dict[str, str], mmap: bool, verify: bool) -> _C.Engine:
         if isinstance(self.content, bytes):
-            return _C.Engine.from_bytes(self.content, self.name, settings)
-        return _C.Engine.from_file(str(self.content), settings)
+            return _C.Engine.from_bytes(self.content, self.name, settings, verify)
+        return _C.Engine.from_file(str(self.content), settings, mmap, verify)
 
-    def read_script(self) -> torch.jit.ScriptModule:
+    def read_script(self, engine: _C.Engine) -> torch.jit.ScriptModule:
+        """The file as TorchScript runs it. `engine` is what was loaded from it, and writes format 2 out as that."""
         with self.open() as file:
-            return load_script(file)
+            is_packed = kind_of(file) == "packed"
+            file.seek(0)
+            return load_script(io.BytesIO(engine.to_bytes(False)) if is_packed else file)
 
     def read_export(self) -> torch.export.ExportedProgram:
-        from stillrun._export.archive import read_program  # here, since it takes seconds to import
+        from stillrun._fx.archive import read_program  # here, since it takes seconds to import
 
         with self.open() as file:
             return read_program(file, self.name)
@@ -111,6 +114,8 @@ def kind_of(file: IO[bytes]) -> str:
 
 
 def kind_of_archive(archive: zipfile.ZipFile) -> str:
+    if archive.infolist() and archive.infolist()[0].header_offset:
+        return DAMAGED  # This is an archive inside one that has lost its end.
     # PyTorch puts every record in one folder, which has the name that the file was first saved under.
     records = {name.partition("/")[2] or name: name for name in archive.namelist()}
     if (
@@ -122,6 +127,8 @@ def kind_of_archive(archive: zipfile.ZipFile) -> str:
         return "an AOTInductor package, which has machine code but no graph. Save its program with torch.export.save"
     if "constants.pkl" in records:
         return "torchscript"
+    if "extra/stillrun.version" in records:
+        return "packed"
     return kind_of_pickle(archive.open(records["data.pkl"])) if "data.pkl" in records else FOREIGN
 
 

@@ -95,6 +95,12 @@ def stored_keys(kind: type, context: Any, count: int) -> list[Any]:
     return [pytree.MappingKey(part) for part in PARTS[:count]] if is_dynamic else list(map(pytree.GetAttrKey, HALVES))
 
 
+def part_names(name: str, context: Any, count: int) -> list[str]:
+    """The same for a class that is known only as "module:name". Empty if its children have no names."""
+    names = {f"{CACHES}:DynamicCache": PARTS, f"{CACHES}:EncoderDecoderCache": HALVES}.get(name, ())
+    return [] if isinstance(context, dict) else list(names[:count])
+
+
 @contextmanager
 def caches_as_pytrees() -> Iterator[None]:
     """In our format, for an export. Whatever the process had registered comes back afterwards."""

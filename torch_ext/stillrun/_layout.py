@@ -1,4 +1,4 @@
-"""The Python side of a captured model's signature: what TorchScript's types cannot say.
+"""The Python side of a captured model's signature: what a program's types cannot say.
 
 Those types cover tensors, numbers, strings, tuples, and lists and dicts of one kind of item. Any other argument or
 result, such as a dataclass, crosses as the flat tuple of its leaves.
@@ -12,7 +12,7 @@ from typing import Any
 
 from stillrun._trees import Tree, describe, rebuild
 
-# The attribute of the module that holds the layout as a Python literal. Saved files have it.
+# The attribute of the program that holds the layout as a Python literal. Saved files have it.
 ATTRIBUTE = "_stillrun_layout"
 
 
@@ -33,6 +33,7 @@ class Layout:
     positional: int  # The example gave the other arguments by keyword.
     result: Tree | None
     conventions: Conventions = field(default_factory=Conventions)
+    is_plain: bool = False  # `Fields` stand for the classes of libraries.
 
     def changes_nothing(self, parameters: list[str]) -> bool:
         """Whether a call that gives each of the engine's `parameters` can go straight to it."""
@@ -101,8 +102,8 @@ class Layout:
         return repr(fields | {"conventions": vars(self.conventions)})
 
     @staticmethod
-    def parse(text: str) -> "Layout":
+    def parse(text: str, is_plain: bool = False) -> "Layout":
         fields = ast.literal_eval(text)
-        arguments = {name: rebuild(tree) for name, tree in fields["arguments"].items()}
+        arguments = {name: rebuild(tree, is_plain) for name, tree in fields["arguments"].items()}
         conventions = Conventions(**fields.get("conventions", {}))
-        return Layout(arguments, fields["positional"], rebuild(fields["result"]), conventions)
+        return Layout(arguments, fields["positional"], rebuild(fields["result"], is_plain), conventions, is_plain)

@@ -59,14 +59,14 @@ class Model(_C.Caller, torch.jit.ScriptModule):
     # Scripting or tracing a parent takes a ScriptModule as it is, by its `_c`, and so leaves the parent unchanged.
     _disable_script_meta = True
 
-    def __init__(self, engine: _C.Engine, layout: Layout | None = None) -> None:
+    def __init__(self, engine: _C.Engine, layout: Layout | None = None, plain_results: bool = False) -> None:
         torch.jit.ScriptModule.__init__(self)
         self.training = False
         self._engine = engine
         self._stand_in = StandIn(engine)
         engine.bind(self, "forward")
         self.forward = Method(self._stand_in, "forward")
-        self._layout = layout or next(map(Layout.parse, engine.attribute(ATTRIBUTE)), None)
+        self._layout = layout or next((Layout.parse(text, plain_results) for text in engine.attribute(ATTRIBUTE)), None)
         if self._layout:
             self.forward = self._layout.wrap(self.forward)
             _C.Engine.divert(self, not self._layout.changes_nothing([one.name for one in engine.schema().arguments]))
@@ -97,17 +97,20 @@ class Model(_C.Caller, torch.jit.ScriptModule):
         """Like `explain`, with the time and the share of each step, from a quarter of a second of calls."""
         return self._engine.rehearse(*self._arguments(args, kwargs), True)
 
-    def save(self, path: str | os.PathLike[str] | IO[bytes], *, _extra_files: object = None) -> None:
+    def save(
+        self, path: str | os.PathLike[str] | IO[bytes], *, packed: bool = False, _extra_files: object = None
+    ) -> None:
         """Write the model, its current state and its options, for `stillrun.load` and for C++ on any CPU.
 
         `path` has the old contents or the new, never a part. It may also be a file object that is open for writing.
+        `packed=True` writes format 2, which loads in milliseconds. Otherwise the file is a TorchScript archive.
         """
         if _extra_files:  # torch.jit.save passes them
             raise TypeError("stillrun: a saved model holds no extra files")
         if isinstance(path, str | bytes | os.PathLike):
-            self._engine.save(os.fsdecode(path))
+            self._engine.save(os.fsdecode(path), bool(packed))
         else:
-            write_all(path, self._engine.to_bytes())
+            write_all(path, self._engine.to_bytes(bool(packed)))
 
     def stats(self) -> Stats:
         """Count calls, plans and bytes."""
@@ -142,7 +145,7 @@ class Model(_C.Caller, torch.jit.ScriptModule):
         return self._stand_in.module._concrete_type
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return unpickle, (self._engine.to_bytes(),)
+        return unpickle, (self._engine.to_bytes(False), bool(self._layout and self._layout.is_plain))
 
     def __copy__(self) -> "Model":
         return Model(self._engine, self._layout)
@@ -164,6 +167,6 @@ def write_all(file: IO[bytes], data: bytes) -> None:
         file.flush()
 
 
-def unpickle(archive: bytes) -> Model:
+def unpickle(archive: bytes, plain_results: bool = False) -> Model:
     """Stored pickles name this function, so it keeps its name and its place."""
-    return Model(_C.Engine.from_bytes(archive, "a pickled model", {}))
+    return Model(_C.Engine.from_bytes(archive, "a pickled model", {}, True), plain_results=plain_results)

@@ -12,6 +12,7 @@ from typing import Any
 from torch.utils import _pytree as pytree
 
 from stillrun import _hugging_face as hugging_face
+from stillrun._fields import Fields
 
 Path = tuple[Any, ...]  # of pytree's keys
 
@@ -63,13 +64,19 @@ class Tree:
             items = [item for _, item in split[0]]
         else:
             raise ValueError(f"expected a {self.kind.__name__} with the layers of the example, but got {value!r}")
+        return self.leaves_in(items)
+
+    def unflatten(self, leaves: Iterable[Any]) -> Any:
+        join = self.cache_format.join if self.cache_format else pytree.SUPPORTED_NODES[self.kind].unflatten_fn
+        return join(self.items_of(leaves), self.context)
+
+    def leaves_in(self, items: list[Any]) -> list[Any]:
         pairs = zip(self.children, items, strict=True)
         return [leaf for child, item in pairs for leaf in (child.flatten(item) if child else [item])]
 
-    def unflatten(self, leaves: Iterable[Any]) -> Any:
+    def items_of(self, leaves: Iterable[Any]) -> list[Any]:
         rest = iter(leaves)
-        join = self.cache_format.join if self.cache_format else pytree.SUPPORTED_NODES[self.kind].unflatten_fn
-        return join([child.unflatten(rest) if child else next(rest) for child in self.children], self.context)
+        return [child.unflatten(rest) if child else next(rest) for child in self.children]
 
     def paths(self) -> list[Path]:
         if self.cache_format:
@@ -80,6 +87,38 @@ class Tree:
                 keys = [path[0] for path, _ in pytree.tree_leaves_with_path(self.top.unflatten(keys))][: len(keys)]
         pairs = zip(keys, self.children, strict=True)
         return [(key, *path) for key, child in pairs for path in (child.paths() if child else [()])]
+
+
+@dataclass(frozen=True)
+class PlainTree(Tree):
+    """One of a class that is not imported. Its context has the names of its children, and those of its None fields."""
+
+    description: Any
+
+    @cached_property
+    def real(self) -> Any:
+        return rebuild(self.description)
+
+    def flatten(self, value: Any) -> list[Any]:
+        if not isinstance(value, dict):
+            return list(self.real.flatten(value))  # Whoever has an instance has imported its class.
+        names, absent = self.context
+        if {name for name, item in value.items() if item is not None or name not in absent} != set(names):
+            raise ValueError(f"expected the fields {names}, but got {list(value)}")
+        return self.leaves_in([value[name] for name in names])
+
+    def unflatten(self, leaves: Iterable[Any]) -> Any:
+        return Fields(zip(self.context[0], self.items_of(leaves), strict=True), **dict.fromkeys(self.context[1]))
+
+
+def field_names(kind: str, context: Any, count: int) -> tuple[list[Any], list[str]]:
+    """As the contexts of model outputs, of dataclasses and of caches give them. Other children go by position."""
+    match context:
+        case [[*names], [*absent]] if len(names) == count and all(isinstance(name, str) for name in names + absent):
+            return names, absent
+        case [*names] if len(names) == count and all(isinstance(name, str) for name in names):
+            return names, []
+    return hugging_face.part_names(kind, context, count) or list(range(count)), []
 
 
 def describe(tree: Tree | None) -> Any:
@@ -93,14 +132,18 @@ def describe(tree: Tree | None) -> Any:
     return name, tree.kind is namedtuple, context, [describe(child) for child in tree.children]
 
 
-def rebuild(description: Any) -> Tree | None:
+def rebuild(description: Any, is_plain: bool = False) -> Tree | None:
+    """If `is_plain`, it imports nothing."""
     if description is None:
         return None
     name, is_named_tuple, context, parts = description
-    children = tuple(map(rebuild, parts))
+    children = tuple(rebuild(part, is_plain) for part in parts)
     kind: Any = None
-    with suppress(ImportError, AttributeError, ValueError):
-        kind = pkgutil.resolve_name(name)
+    if not is_plain or name.partition(":")[0] in ("builtins", "collections", "torch.return_types"):
+        with suppress(ImportError, AttributeError, ValueError):
+            kind = pkgutil.resolve_name(name)
+    elif not is_named_tuple:
+        return PlainTree(Fields, field_names(name, context, len(children)), children, description)
     if is_named_tuple:
         is_same = getattr(kind, "_fields", None) == context
         short_name = name.replace(":", ".").rpartition(".")[2]
@@ -109,7 +152,7 @@ def rebuild(description: Any) -> Tree | None:
     if kind is None or not (tree.cache_format or kind in pytree.SUPPORTED_NODES):
         raise TypeError(
             f"stillrun: the model takes or returns a {name}. Make that class importable, and register it with "
-            "torch.export as when the model was compiled, before loading the model"
+            "torch.export as when the model was compiled, before loading the model. Or load it with plain_results=True"
         )
     return tree
 

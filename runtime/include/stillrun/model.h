@@ -6,11 +6,13 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
+#include "stillrun/files.h"
 #include "stillrun/leaves.h"
 #include "stillrun/options.h"
 #include "stillrun/report.h"
@@ -38,9 +40,10 @@ class Model {
   /// `options` replace all those in the file.
   static Model load(const std::filesystem::path& path);
   static Model load(const std::filesystem::path& path, const Options& options);
+  static Model load(const std::filesystem::path& path, const std::optional<Options>& options, const LoadOptions& how);
 
   /// Writes the model, its current state and its options. `path` has the old contents or the new, never a part.
-  void save(const std::filesystem::path& path) const;
+  void save(const std::filesystem::path& path, const SaveOptions& how = {}) const;
 
   /// Calls `forward`.
   c10::IValue run(Arguments arguments, const Keywords& keywords = {}) const;

@@ -1,16 +1,11 @@
 #include "runtime/plan/passes/passes.h"
 
-#include <atomic>
+#include "runtime/debugging.h"
 
 namespace stillrun {
-namespace {
-
-std::atomic<bool> verifies_always = false;
-
-}  // namespace
 
 void optimize(ops::Trace& trace, const Options& options) {
-  const bool verifies = options.debug || verifies_always;
+  const bool verifies = verifies_passes(options);
   const auto run = [&](void (*pass)(ops::Trace&), std::string_view name) {
     pass(trace);
     if (verifies) {
@@ -29,10 +24,6 @@ void optimize(ops::Trace& trace, const Options& options) {
   run(fuse_pointwise, "fuse_pointwise");
   run(elide_copies, "elide_copies");
   run(share_in_place, "share_in_place");
-}
-
-void verify_every_trace() {
-  verifies_always = true;
 }
 
 void erase_steps(ops::Trace& trace, const std::vector<bool>& erased) {

@@ -11,9 +11,6 @@ namespace stillrun {
 /// Runs the passes below, in this order. With `options.debug`, it verifies the trace before them and after each.
 void optimize(ops::Trace& trace, const Options& options);
 
-/// For tests: from now on, `optimize` verifies whatever the options.
-void verify_every_trace();
-
 /// Removes the steps that cannot raise and whose results nothing reads.
 void remove_dead_steps(ops::Trace& trace);
 

@@ -1,4 +1,4 @@
-#include "ops/kernels/attention.h"
+#include "ops/kernels/attention/attention.h"
 #include "tests/ops/kernels/cases.h"
 
 namespace stillrun::kernels::testing {

@@ -1,4 +1,4 @@
-#include "ops/kernels/movement.h"
+#include "ops/kernels/movement/movement.h"
 #include "tests/ops/kernels/cases.h"
 
 namespace stillrun::kernels::testing {
@@ -27,6 +27,15 @@ TEST(Gather, RejectsStartsThatDoNotRiseFromZero) {
   EXPECT_THROW(sum_bags(random({4, 3}), {0, 1}, {1}), c10::Error);
   EXPECT_THROW(sum_bags(random({4, 3}), {0, 1}, {0, 2, 1}), c10::Error);
   EXPECT_THROW(sum_bags(random({4, 3}), {0, 1}, {0, 3}), c10::Error);
+}
+
+TEST(Gather, ReadsRowsOfAPackedTable) {
+  const at::Tensor table = random({37, 5}), indices = at::tensor(std::vector<int64_t>{36, 0, 15, 16}),
+                   out = random({4, 5});
+  const Gather work{
+      .rows = 37, .width = 5, .row_stride = 5, .indices = 4, .bags = 4, .out_stride = 5, .from_panels = true};
+  Call(make_kernel(work, {}), {table, guarded(indices), at::Tensor()}, {out}).run();
+  EXPECT_TRUE(out.equal(table.index_select(0, indices)));
 }
 
 TEST(Gather, ALastBagMayBeEmpty) {

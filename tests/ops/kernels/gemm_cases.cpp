@@ -1,4 +1,4 @@
-#include "ops/kernels/gemm.h"
+#include "ops/kernels/product/gemm.h"
 #include "tests/ops/kernels/cases.h"
 
 namespace stillrun::kernels::testing {

@@ -77,9 +77,20 @@ Call::Call(KernelPtr kernel, std::vector<at::Tensor> inputs, std::vector<at::Ten
     outputs_.push_back(keep(output));
   }
   if (const std::optional<Packing> packing = kernel_->packing()) {
-    void* packed = keep(guarded_bytes(round_up(static_cast<int64_t>(packing->bytes), 64)));
-    kernel_->pack(static_cast<const float*>(inputs_[1]), static_cast<float*>(packed));
-    inputs_[1] = packed;
+    const auto* constant = static_cast<const float*>(inputs_[packing->input]);
+    const auto allocate = [&](size_t bytes) {
+      return static_cast<float*>(keep(guarded_bytes(round_up(static_cast<int64_t>(bytes), 64))));
+    };
+    if (packing->panels) {
+      float* panels = allocate(packing->panels->packed_floats() * sizeof(float));
+      pack(*packing->panels, std::exchange(constant, panels), panels);
+      inputs_[packing->input] = panels;
+    }
+    if (packing->derived_bytes > 0) {
+      float* derived = allocate(packing->derived_bytes);
+      kernel_->derive(constant, derived);
+      (packing->panels ? inputs_.emplace_back() : inputs_[packing->input]) = derived;
+    }
   }
   if (const auto bytes = static_cast<int64_t>(kernel_->scratch_bytes())) {
     scratch_ = static_cast<std::byte*>(keep(guarded_bytes(round_up(bytes, 64))));

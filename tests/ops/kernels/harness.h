@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/kernels/epilogue.h"
+#include "ops/kernels/product/epilogue.h"
 
 namespace stillrun::kernels::testing {
 

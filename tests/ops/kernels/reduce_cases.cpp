@@ -1,4 +1,4 @@
-#include "ops/kernels/reduce.h"
+#include "ops/kernels/reduction/reduce.h"
 #include "tests/ops/kernels/cases.h"
 
 namespace stillrun::kernels::testing {

@@ -1,7 +1,7 @@
 #include <limits>
 #include <random>
 
-#include "ops/kernels/convolution.h"
+#include "ops/kernels/convolution/convolution.h"
 #include "tests/ops/kernels/harness.h"
 
 namespace stillrun::kernels::testing {

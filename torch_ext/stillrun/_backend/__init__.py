@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from stillrun._backend.frozen import Frozen
 from stillrun._backend.program import Graph, Program
 from stillrun._compile import settings_of
-from stillrun._export.graph import is_functorch
-from stillrun._export.source import UnsupportedError
+from stillrun._fx.builder import UnsupportedError
+from stillrun._fx.graph import is_functorch
 
 warned: set[str] = set()
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from stillrun._export.graph import named_arguments, results_of, translate
-from stillrun._export.source import Source, UnsupportedError, tuple_of, type_of
+from stillrun._fx.builder import Builder, UnsupportedError, type_of
+from stillrun._fx.graph import named_arguments, results_of, translate
 from stillrun._model import Method, StandIn
 
 Graph = Callable[..., Any]
@@ -54,14 +54,15 @@ class Program:
 
     def compile(self, constants: Mapping[int, Tensor]) -> Graph:
         """It takes all the graph's arguments, and ignores those that are constants."""
-        source = Source()
-        parameters = {source.new_name(): type_of(example) for example in self.examples}
-        inputs = [source.attribute(constants[i]) if i in constants else name for i, name in enumerate(parameters)]
+        builder = Builder()
+        inputs = [builder.parameter(f"_v{i}", type_of(example)) for i, example in enumerate(self.examples)]
         for i, node in enumerate(self.inputs):
+            if i in constants:
+                inputs[i] = builder.value(constants[i])
             if unboxed(node) is not self.examples[i]:
-                inputs[i] = source.let(f"_aten.Float({inputs[i]})")
-        results = translate(source, self.module, inputs)
-        return Method(StandIn(source.compile(parameters, tuple_of(results), self.settings)), "forward")
+                inputs[i] = builder.convert(inputs[i], "float")
+        results = builder.tuple_of(translate(builder, self.module, inputs))
+        return Method(StandIn(builder.compile(results, self.settings)), "forward")
 
 
 def share_storage(a: Any, b: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Literal
@@ -12,7 +12,8 @@ from torch.utils import _pytree as pytree
 
 from stillrun._bench.answers import CHECKED_CALLS, Answer, Failure, answers, require_answers, tensors_in
 from stillrun._bench.forms import PEERS, QUICK_PEERS
-from stillrun._bench.timing import Job, shuffled_rounds, time_each_call
+from stillrun._bench.rounds import take_turns
+from stillrun._bench.timing import Job, time_each_call
 from stillrun._call import Call
 from stillrun._compare import compare
 from stillrun._compile import compile
@@ -83,7 +84,12 @@ def bench(
             except Exception as error:
                 results[name] = Failure.of(error)
         writes_arguments = compare(expected[0]["arguments"], tensors_in(call), "").error > 0
-        results |= take_turns(jobs, seconds, writes_arguments, lambda done: progress("timing", (1 + done) / 2))
+
+        def turn(name: str) -> list[float]:
+            with torch.inference_mode():
+                return time_each_call(jobs[name], seconds / ROUNDS / len(jobs), renew_arguments=writes_arguments)
+
+        results |= take_turns(jobs, rounds_within(seconds, lambda done: progress("timing", (1 + done) / 2)), turn)
     return {name: summary(results[name]) for name in ("stillrun", "original", *peers)}
 
 
@@ -103,24 +109,14 @@ def first_answers(job: Job) -> list[Answer]:
     return found
 
 
-def take_turns(
-    jobs: Mapping[str, Job], seconds: float, renew_arguments: bool, progress: Callable[[float], object]
-) -> dict[str, list[float] | Failure]:
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    failures: dict[str, Failure] = {}
+def rounds_within(seconds: float, progress: Callable[[float], object]) -> Iterator[int]:
     start = perf_counter()
-    for number, names in enumerate(shuffled_rounds(jobs, ROUNDS)):
+    for number in range(ROUNDS):
         done = (perf_counter() - start) / seconds
         if done > 1 and number >= FEWEST_ROUNDS:
-            break
+            return
         progress(min(done, 1))
-        for name in (name for name in names if name not in failures):
-            try:
-                with torch.inference_mode():
-                    times[name] += time_each_call(jobs[name], seconds / ROUNDS / len(jobs), renew_arguments)
-            except Exception as error:  # A model with state may run out of it.
-                failures[name] = Failure.of(error)
-    return {name: failures.get(name) or times[name] for name in jobs}
+        yield number
 
 
 def summary(result: list[float] | Failure) -> Measurement:

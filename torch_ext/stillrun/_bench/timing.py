@@ -1,10 +1,10 @@
-"""Times calls against each other on a noisy machine."""
+"""Times calls: singly for their tail, or in batches, since reading the clock adds much to the smallest."""
 
 import copy
 import gc
-import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import repeat
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -23,12 +23,6 @@ class Job(NamedTuple):
         if call.kwargs:
             return Job(lambda args, kwargs: function(*args, **kwargs), (call.args, call.kwargs))
         return Job(function, call.args)
-
-
-def shuffled_rounds(names: Iterable[str], count: int) -> list[list[str]]:
-    """Each round gives every name a turn, in a new order, so that drift touches all alike."""
-    everyone, order = list(names), random.Random(0)
-    return [order.sample(everyone, len(everyone)) for _ in range(count)]
 
 
 @contextmanager
@@ -57,3 +51,20 @@ def time_each_call(job: Job, seconds: float, renew_arguments: bool) -> list[floa
             end = perf_counter()
             times.append(end - start)
     return times[1:] or times  # The turn before has pushed the weights out of the caches.
+
+
+def seconds_per_call(job: Job, count: int) -> float:
+    function, args = job
+    function(*args)  # the runner before this one has pushed its weights out of the caches
+    with collector_paused():
+        start = perf_counter()
+        for _ in repeat(None, count):
+            function(*args)
+        return (perf_counter() - start) / count
+
+
+def calls_that_fill(job: Job, seconds: float) -> int:
+    count = 1
+    while (each := seconds_per_call(job, count)) * count < seconds / 4:
+        count *= 4
+    return max(1, round(seconds / each))

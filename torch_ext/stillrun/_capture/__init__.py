@@ -15,11 +15,12 @@ from stillrun._capture import dimensions
 from stillrun._capture.examples import across_size_one, conventions_of, in_order
 from stillrun._capture.exporter import export
 from stillrun._check import check
-from stillrun._copies import copy_module
-from stillrun._export.program import Export, compile_exports
-from stillrun._export.source import UnsupportedArithmeticError, UnsupportedError
+from stillrun._copies import copy_module, copy_on_write
+from stillrun._fx.builder import UnsupportedArithmeticError, UnsupportedError
+from stillrun._fx.program import Export, compile_exports
 from stillrun._hugging_face import caches_as_pytrees
 from stillrun._model import Model
+from stillrun._progress import stages
 from stillrun._tracing import tracing
 
 ADVICE = (
@@ -29,10 +30,10 @@ ADVICE = (
 
 
 def compile_module(module: nn.Module, example: Call, dynamic_shapes: Any, settings: dict[str, str]) -> Model:
-    with tracing(), caches_as_pytrees(), _disable_current_modes():
+    with stages() as announce, tracing(), caches_as_pytrees(), _disable_current_modes():
         example = in_order(module, example, keep_order=isinstance(dynamic_shapes, list | tuple))
         try:
-            capture = Capture(module, settings)
+            capture = Capture(module, settings, announce)
             model = capture.add(example, dynamic_shapes)
         except Exception as error:
             cause = str(error).strip().partition("\n\n")[0].removeprefix("stillrun: ")
@@ -44,7 +45,7 @@ def compile_module(module: nn.Module, example: Call, dynamic_shapes: Any, settin
         for other in across_size_one(example, capture.exports[0][0]) if dynamic_shapes is None else []:
             if refuses(model, other):
                 with suppress(Exception):  # Then the guards go on refusing such sizes.
-                    outcome(copy_module(module), other)
+                    outcome(copy_module(module, copy_on_write), other)
                     model = capture.add(other, None)
     return model
 
@@ -52,10 +53,11 @@ def compile_module(module: nn.Module, example: Call, dynamic_shapes: Any, settin
 class Capture:
     """The exports of one module, each with the example that it was made on."""
 
-    def __init__(self, module: nn.Module, settings: dict[str, str]) -> None:
-        self.module, self.settings = module, settings
+    def __init__(self, module: nn.Module, settings: dict[str, str], announce: Callable[[str], None]) -> None:
+        self.module, self.settings, self.announce = module, settings, announce
+        self.tries = 0
         # All the exports share these tensors. An export only reads parameters, so those can be the user's own.
-        self.subject = copy_module(module, shares=lambda tensor: isinstance(tensor, nn.Parameter))
+        self.subject = copy_module(module, lambda tensor: tensor if isinstance(tensor, nn.Parameter) else None)
         self.exports: list[tuple[Export, Call]] = []
 
     def add(self, example: Call, dynamic_shapes: Any) -> Model:
@@ -86,18 +88,22 @@ class Capture:
     def try_to_add(
         self, earlier: list[tuple[Export, Call]], example: Call, dynamic_shapes: Any, admits_size_one: bool
     ) -> tuple[Model, list[tuple[Export, Call]]]:
+        self.tries += 1
+        self.announce(f"exporting {'for another size' if earlier else 'the model'}, try {self.tries}")
         new, edited = export(self.subject, example, dynamic_shapes, admits_size_one)
         exports = [*earlier, (new, example)]
         exports.sort(key=lambda pair: sum(tensor.numel() for tensor in pair[1].tensors()))  # the most general last
         conventions = replace(conventions_of(self.module, example), edited=edited)
+        self.announce("packing the weights")
         model = compile_exports([each for each, _ in exports], self.settings, conventions)
+        self.announce("checking against the original")
         self.check(model, example)
         return model, exports
 
     def check(self, model: Model, example: Call) -> None:
         """The second call shows state that the export did not see."""
         with suppress(AssertionError):
-            check(model, self.module, [example, example])
+            check(model, copy_module(self.module, copy_on_write).__call__, [example, example])
             return
         # A model that rounds or compares can make much of the last bit of a sum. ATen's own operators have eager's.
         try:

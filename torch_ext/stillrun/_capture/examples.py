@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from stillrun._call import Call
-from stillrun._export.program import Export
+from stillrun._fx.program import Export
 from stillrun._layout import Conventions
 from stillrun._trees import is_literal
 

@@ -16,9 +16,9 @@ from stillrun._call import Call
 from stillrun._capture.padding import zero_padding_as_eager_does
 from stillrun._capture.stand_ins import STAND_INS
 from stillrun._copies import copy_module
-from stillrun._export.graph import named_arguments
-from stillrun._export.program import Export, nodes_of
-from stillrun._export.source import UnsupportedError
+from stillrun._fx.builder import UnsupportedError
+from stillrun._fx.graph import named_arguments
+from stillrun._fx.program import Export, nodes_of
 from stillrun._messages import muted_stderr
 
 
@@ -26,7 +26,7 @@ def export(
     module: nn.Module, example: Call, dynamic_shapes: Any, admits_size_one: bool
 ) -> tuple[Export, dict[str, int]]:
     """Also gives the containers among the arguments that the module edits, as `Conventions` has them."""
-    subject = copy_module(module, shares=lambda _: True)  # Export leaves fake tensors wherever the module keeps any.
+    subject = copy_module(module, lambda tensor: tensor)  # Export leaves fake tensors wherever the module keeps any.
     edits = Edits(subject)
     with (
         torch.no_grad(),

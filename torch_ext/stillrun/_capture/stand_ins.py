@@ -16,10 +16,10 @@ from torch._ops import OpOverload
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
-from stillrun._export.operators import TWINS
+from stillrun._fx.spellings import TWINS
 
 aten = torch.ops.aten
-library = torch.library.Library(TWINS, "DEF")
+library = torch.library.Library("stillrun_twins", "DEF")
 
 PYTHON_ONLY = ("requires_grad", "return_indices")
 
@@ -45,8 +45,9 @@ def add_twin(op: OpOverload, like_result: Callable[..., Any], *functions: Callab
     def fake(*args: Any, **kwargs: Any) -> Any:
         return like_result(**defaults | dict(zip(names, args, strict=False)) | kwargs)
 
-    torch.library.register_fake(f"{TWINS}::{name}", fake, lib=library)
-    twin = getattr(getattr(torch.ops, TWINS), name).default
+    torch.library.register_fake(f"{library.ns}::{name}", fake, lib=library)
+    twin = getattr(torch.ops.stillrun_twins, name).default
+    TWINS[twin] = op
     for function in functions:
         STAND_INS[function] = preferring(twin, function)
 

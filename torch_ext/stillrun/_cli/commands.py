@@ -25,7 +25,7 @@ class Subject(NamedTuple):
     call: Call
 
 
-def open_subject(options: Namespace) -> Subject:
+def open_subject(options: Namespace, verify: bool = False) -> Subject:
     file = ModelFile.of(options.model)
     exported = file.is_export()
     call = parse_inputs(options.input, options.seed)
@@ -35,7 +35,8 @@ def open_subject(options: Namespace) -> Subject:
             call = Call(tuple(program.example_inputs[0]), dict(program.example_inputs[1]))
         subject = Subject(stillrun.compile(program), program, call)
     else:
-        subject = Subject(stillrun.load(options.model), file.read_script(), call)
+        fast = stillrun.load(options.model, verify=verify)
+        subject = Subject(fast, file.read_script(fast._engine), call)
 
     needed = [x.name for x in subject.fast._engine.schema().arguments if x.name != "self" and not x.has_default_value()]
     if needed and not (call.args or call.kwargs):
@@ -46,7 +47,7 @@ def open_subject(options: Namespace) -> Subject:
 
 
 def check(options: Namespace) -> Document:
-    fast, original, call = open_subject(options)
+    fast, original, call = open_subject(options, verify=True)
     try:
         difference = stillrun.check(fast, original, [call])
     except AssertionError as mismatch:

@@ -1,0 +1,86 @@
+#include "ops/kernels/convolution/convolution.h"
+
+#include <algorithm>
+
+namespace stillrun::kernels {
+namespace {
+
+/// The tile at which Winograd's method is estimated to be fastest, if it applies and beats the direct one.
+std::optional<int> winograd_tile(const Convolution& work, Isa isa) {
+  const Window& window = work.window;
+  constexpr Window::Pair kOnes{1, 1}, kThrees{3, 3};
+  if (work.groups != 1 || window.size != kThrees || window.stride != kOnes || window.dilation != kOnes) {
+    return std::nullopt;
+  }
+  const Geometry g(window);
+  const int lanes = loops_for<TileLoops>(isa).lanes;
+  const auto vectors = [&](int64_t channels) { return static_cast<double>(ceil_div(channels, lanes)); };
+
+  // Times are in vector FMAs, for one vector of output channels. Fitted on AVX2: transforming a vector takes 14, and
+  // a product cannot end before its weights have come from memory, at 1.5 for each float.
+  const double transforms = 14 * (1 + vectors(g.in.channels) / vectors(g.out_channels));
+  const auto product = [&](double rows) { return static_cast<double>(g.in.channels) * std::max(rows, 1.5 * lanes); };
+
+  double least = 9 * product(static_cast<double>(g.out_pixels()));
+  std::optional<int> best;
+  for (const int tile : {2, 4}) {
+    const auto tiles = static_cast<double>(g.images * ceil_div(g.out_height, tile) * ceil_div(g.out_width, tile));
+    if (const double time = (tile + 2) * (tile + 2) * (product(tiles) + tiles * transforms); time < least) {
+      least = time;
+      best = tile;
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+Filters::Filters(const Convolution& work)
+    : groups(work.groups),
+      outputs(work.window.out_sizes[1] / groups),
+      inputs(work.window.in_sizes[1] / groups),
+      height(work.window.size[0]),
+      width(work.window.size[1]),
+      output_stride(work.weight_strides[0]),
+      input_stride(work.weight_strides[1]),
+      y_stride(work.weight_strides[2]),
+      x_stride(work.weight_strides[3]) {}
+
+Packing Filters::packing(Form form, int lanes, int64_t floats) const {
+  return {.derived_bytes = floats * sizeof(float),
+          .derived_format = {static_cast<int64_t>(form), lanes, groups, outputs, inputs, height, width, output_stride,
+                             input_stride, y_stride, x_stride}};
+}
+
+PanelLayout Filters::panels() const {
+  return PanelLayout{groups, outputs, height, width, inputs, output_stride, y_stride, x_stride, input_stride}
+      .canonical();
+}
+
+Segments Filters::segments(const PixelStrides& tap_strides) const {
+  Segments segments;
+  for (int64_t y = 0; y < height; ++y) {
+    for (int64_t x = 0; x < width; ++x) {
+      const int64_t offset = tap_strides.offset(0, y, x);
+      if (!segments.empty() && segments.back().a_offset + segments.back().depth == offset) {
+        segments.back().depth += inputs;
+      } else {
+        segments.push_back({offset, (y * width + x) * inputs * kPanelColumns, inputs});
+      }
+    }
+  }
+  return segments;
+}
+
+KernelPtr make_kernel(const Convolution& work, Target target) {
+  const Filters filters(work);
+  if (filters.inputs == 1 && filters.outputs == 1) {
+    return make_depthwise_convolution(work, target);
+  }
+  if (const std::optional<int> tile = winograd_tile(work, target.isa)) {
+    return make_winograd_convolution(work, *tile, target);
+  }
+  return make_direct_convolution(work, target);
+}
+
+}  // namespace stillrun::kernels

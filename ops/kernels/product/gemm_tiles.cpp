@@ -1,0 +1,214 @@
+#include <algorithm>
+
+#include "ops/kernels/integers.h"
+#include "ops/kernels/parallel.h"
+#include "ops/kernels/product/gemm_kernels.h"
+#include "ops/kernels/product/tile.h"
+
+namespace stillrun::kernels {
+namespace {
+
+using enum GemmLoops::Operand;
+
+/// Where the tiles find `b`.
+enum class Panels : uint8_t { Prepacked, InPlace, InScratch };
+
+/// A block of `b` stays in L2 while each strip of a block of rows passes over it, and the next is fetched meanwhile.
+struct Blocking {
+  int64_t rows, columns, depth;
+};
+
+// Two blocks of this size take half of a small L2. It bounds the depth, at the narrowest block.
+constexpr int64_t kLargestBlockFloats = 32 * 1024;
+constexpr int64_t kBlockFloats = 16 * 1024;
+
+// So many rows hide the cost of fetching or packing a block of `b`.
+constexpr int64_t kBlockRows = 40 * kTileRows;
+
+Panels choose_panels(const GemmLoops& loops, bool constant_b, const TileLoops& tiles) {
+  if (constant_b) {
+    return Panels::Prepacked;
+  }
+  // Packing pays when a block is read often and its rows lie so far apart that they collide in the cache.
+  const bool is_readable = loops.columns.strides[kB] == 1 && loops.columns.size % tiles.lanes == 0;
+  const bool is_cheap = loops.rows.size <= kTileRows || loops.depth * loops.b_depth_stride <= kBlockFloats;
+  return is_readable && is_cheap ? Panels::InPlace : Panels::InScratch;
+}
+
+Blocking choose_blocking(const GemmLoops& loops, Panels panels, const TileLoops& tiles, int tasks) {
+  const int64_t m = loops.rows.size, n = loops.columns.size;
+  const int64_t width = tiles.width[std::min<int64_t>(m, kTileRows)];
+  const bool reads_b_once = m <= kTileRows && panels != Panels::InScratch;
+
+  Blocking block{.rows = even_piece(m, kBlockRows, kTileRows), .columns = round_up(n, width), .depth = loops.depth};
+  if (!reads_b_once) {
+    block.depth = even_piece(loops.depth, kLargestBlockFloats / width);
+    block.columns = even_piece(n, std::max(width, kBlockFloats / block.depth / width * width), width);
+  }
+
+  // With few blocks the tasks need equal numbers of them. Cutting the longer side shares the smaller operand.
+  if (const int64_t shares = ceil_div(tasks, loops.batch.iterations()); shares > 1) {
+    const auto share = [&](int64_t size, int64_t piece, int64_t unit) {
+      return round_up(ceil_div(size, round_up(ceil_div(size, piece), shares)), unit);
+    };
+    if (n >= m) {
+      block.columns = share(n, block.columns, width);
+    } else {
+      block.rows = share(m, block.rows, kTileRows);
+    }
+  }
+  return block;
+}
+
+class TiledGemm final : public Kernel {
+ public:
+  TiledGemm(GemmLoops loops, const Gemm& work, Target target)
+      : tiles_(loops_for<TileLoops>(target.isa)),
+        loops_(std::move(loops)),
+        finish_(make_finish(work.epilogue, target.isa)),
+        panels_(choose_panels(loops_, work.constant_b, tiles_)) {
+    const int64_t m = loops_.rows.size, n = loops_.columns.size, batch = loops_.batch.iterations();
+    // Two FMAs issue in a cycle, and with few rows the wait for `b` counts like some four more.
+    const double cycles = static_cast<double>(batch * (m + 4)) * static_cast<double>(ceil_div(n, tiles_.lanes)) *
+                          static_cast<double>(loops_.depth + 8) / 2;
+    tasks_ = task_count(target, batch * m * n, cycles);
+    block_ = choose_blocking(loops_, panels_, tiles_, tasks_);
+    row_blocks_ = ceil_div(m, block_.rows);
+    column_blocks_ = ceil_div(n, block_.columns);
+    blocks_ = batch * row_blocks_ * column_blocks_;
+    tasks_ = static_cast<int>(std::min<int64_t>(tasks_, blocks_));
+
+    const int64_t padded_columns = round_up(std::min(n, block_.columns), kPanelColumns);
+    panel_floats_ = panels_ == Panels::InScratch ? round_up(block_.depth * padded_columns, kLineFloats) : 0;
+    task_floats_ =
+        panel_floats_ + (block_.depth < loops_.depth ? round_up(block_.rows * block_.columns, kLineFloats) : 0);
+  }
+
+  std::string_view name() const override { return panels_ == Panels::Prepacked ? "packed_gemm" : "gemm"; }
+  size_t scratch_bytes() const override { return tasks_ * task_floats_ * sizeof(float); }
+
+  std::optional<Packing> packing() const override {
+    if (panels_ != Panels::Prepacked) {
+      return std::nullopt;
+    }
+    return Packing{.panels = PanelLayout::of_matrix(loops_.depth, loops_.columns.size, loops_.b_depth_stride,
+                                                    loops_.columns.strides[kB])};
+  }
+
+  void run(const Operands& operands) const override {
+    for_each_task(tasks_, blocks_, [&](int task, int64_t begin, int64_t end) {
+      float* scratch = reinterpret_cast<float*>(operands.scratch) + task * task_floats_;
+      for (int64_t block = begin; block < end; ++block) {
+        const int64_t band = column_blocks_ == 1 ? block : block / column_blocks_;
+        const int64_t matrix = row_blocks_ == 1 ? band : band / row_blocks_;
+        const int64_t row = (band - matrix * row_blocks_) * block_.rows;
+        const int64_t column = (block - band * column_blocks_) * block_.columns;
+        for (int64_t k = 0; k < loops_.depth; k += block_.depth) {
+          multiply_block(operands, {matrix, row, column, k}, scratch);
+        }
+      }
+    });
+  }
+
+ private:
+  struct Corner {
+    int64_t matrix, row, column, k;
+  };
+
+  Matrix matrix_b(const float* data, int64_t depth, int64_t columns) const {
+    return {data, depth, columns, loops_.b_depth_stride, loops_.columns.strides[kB]};
+  }
+
+  /// Points the strip at a block of `b`, packing it if need be.
+  void provide_b(Strip& strip, const float* b, Corner at, int64_t depth, float* scratch) const {
+    strip.b_step = kPanelColumns;
+    if (panels_ == Panels::Prepacked) {
+      strip.b = b + at.column * loops_.depth + at.k * kPanelColumns;
+      strip.panel_stride = loops_.depth * kPanelColumns;
+      return;
+    }
+    b += loops_.batch.offset(at.matrix, kB) + at.k * loops_.b_depth_stride + at.column * loops_.columns.strides[kB];
+    if (panels_ == Panels::InPlace) {
+      strip.b = b;
+      strip.b_step = loops_.b_depth_stride;
+      strip.panel_stride = kPanelColumns;
+    } else {
+      strip.b = scratch;
+      strip.panel_stride = depth * kPanelColumns;
+      tiles_.pack(matrix_b(b, depth, strip.end), scratch, strip.panel_stride);
+    }
+  }
+
+  void multiply_block(const Operands& operands, Corner at, float* scratch) const {
+    static constexpr Finish kPlainStore;
+    const EpilogueOperands call(operands);
+    const int64_t rows = std::min(block_.rows, loops_.rows.size - at.row);
+    const Segment segment{.a_offset = at.k, .b_offset = 0, .depth = std::min(block_.depth, loops_.depth - at.k)};
+    const bool is_last = at.k + segment.depth == loops_.depth;
+    const auto corner = [&](auto* data, size_t operand) {
+      return data == nullptr ? data
+                             : data + loops_.batch.offset(at.matrix, operand) + at.row * loops_.rows.strides[operand] +
+                                   (operand == kA ? 0 : at.column);
+    };
+
+    Strip strip;
+    strip.begin = 0;
+    strip.end = std::min(block_.columns, loops_.columns.size - at.column);
+    strip.segments = &segment;
+    strip.segment_count = 1;
+    strip.partial_stride = block_.columns;
+    strip.finish = is_last ? &finish_ : &kPlainStore;
+    strip.scale = is_last ? corner(call.scale, kColumn) : nullptr;
+    strip.bias = is_last ? corner(call.bias, kColumn) : nullptr;
+    provide_b(strip, call.right, at, segment.depth, scratch);
+
+    // The sums wait in scratch between blocks of the depth, since the output may hold the addend.
+    float* const partial = scratch + panel_floats_;
+    const float* const a = corner(call.left, kA);
+    const float* const addend = is_last ? corner(call.addend, kAddend) : nullptr;
+    float* const out = is_last ? corner(call.out, kOut) : partial;
+    const int64_t a_stride = loops_.rows.strides[kA], addend_stride = loops_.rows.strides[kAddend];
+    const int64_t out_stride = is_last ? loops_.rows.strides[kOut] : block_.columns;
+
+    // The weights that come next follow this block in memory, and each strip fetches its share of them.
+    const int64_t strips = ceil_div(rows, kTileRows);
+    const float* next = nullptr;
+    if (panels_ == Panels::Prepacked && strips > 1 && (!is_last || at.column + strip.end < loops_.columns.size)) {
+      next = call.right + at.column * loops_.depth + (at.k + segment.depth) * strip.end;
+      strip.prefetch_step = ceil_div(tiles_.width[kTileRows] * sizeof(float), strips);
+    }
+
+    for (int64_t row = 0, index = 0; index < strips; ++index) {
+      const int64_t height = strip_height(rows - row);
+      strip.addend[0] = nullptr;
+      for (int64_t i = 0; i < height; ++i) {
+        strip.a[i] = a + (row + i) * a_stride;
+        strip.out[i] = out + (row + i) * out_stride;
+        if (addend != nullptr) {
+          strip.addend[i] = addend + (row + i) * addend_stride;
+        }
+      }
+      strip.partial = at.k == 0 ? nullptr : partial + row * block_.columns;
+      strip.prefetch = next == nullptr ? next : next + segment.depth * strip.end * index / strips;
+      tiles_.multiply[height](strip);
+      row += height;
+    }
+  }
+
+  const TileLoops& tiles_;
+  GemmLoops loops_;
+  Finish finish_;
+  Panels panels_;
+  Blocking block_;
+  int64_t row_blocks_, column_blocks_, blocks_;
+  int64_t panel_floats_, task_floats_;
+  int tasks_;
+};
+
+}  // namespace
+
+KernelPtr make_tiled_gemm(GemmLoops loops, const Gemm& work, Target target) {
+  return std::make_unique<TiledGemm>(std::move(loops), work, target);
+}
+
+}  // namespace stillrun::kernels

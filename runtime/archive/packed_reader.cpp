@@ -1,0 +1,168 @@
+#include <ATen/EmptyTensor.h>
+#include <c10/util/safe_numerics.h>
+
+#include "runtime/archive/packed.h"
+#include "runtime/program/deep_copy.h"
+#include "runtime/program/text.h"
+#include "runtime/program/tokens.h"
+#include "runtime/settings.h"
+#include "runtime/torchscript/torchscript.h"
+#include "runtime/weights/ownership.h"
+#include "runtime/weights/sharing.h"
+
+namespace stillrun {
+namespace {
+
+/// No number in a manifest is larger, so that none of the sums and products below overflows.
+constexpr int64_t kMaxCount = int64_t{1} << 56;
+
+bool has_product_within(c10::IntArrayRef factors, int64_t limit) {
+  uint64_t product = 0;
+  return !c10::safe_multiplies_u64(factors, &product) && std::cmp_less_equal(product, limit);
+}
+
+bool lies_within(const Placement& part, int64_t bytes) {
+  const kernels::PanelLayout& layout = part.layout;
+  const int64_t room = bytes / static_cast<int64_t>(sizeof(float)) - part.offset;
+  return has_product_within({layout.groups, layout.columns, layout.height, layout.width, layout.inputs}, room) &&
+         std::min({layout.groups, layout.columns, layout.height, layout.width, layout.inputs}) > 0 &&
+         layout == layout.canonical() && layout.is_dense();
+}
+
+class Reader {
+ public:
+  Reader(Zip& zip, bool maps) : zip_(zip), maps_(maps), manifest_(zip.text(kManifestRecord)), tokens_(manifest_) {}
+
+  Archive read() {
+    while (tokens_.take("weight")) {
+      offer_weight(archive_.weights.emplace_back(read_weight()));
+    }
+    while (tokens_.take("tensor")) {
+      tensors_.push_back(read_tensor());
+    }
+    while (!tokens_.at_end()) {
+      tokens_.expect("program");
+      const std::string name = tokens_.string();
+      check(!archive_.programs.contains(name), "two programs have one name");
+      archive_.programs.emplace(name, read_program());
+    }
+    check(archive_.programs.contains(Archive::kMain), "there is no main program");
+    return std::move(archive_);
+  }
+
+ private:
+  void check(bool holds, const char* fault) const {
+    if (!holds) {
+      tokens_.refuse(fault);
+    }
+  }
+
+  int64_t read_count() {
+    const int64_t count = tokens_.integer();
+    check(count >= 0 && count <= kMaxCount, "a number is out of range");
+    return count;
+  }
+
+  Dims read_counts() {
+    Dims counts;
+    tokens_.list("(", ")", [&] { counts.push_back(read_count()); });
+    return counts;
+  }
+
+  Placement read_placement(int64_t bytes) {
+    const std::string format = tokens_.string();
+    TORCH_CHECK_NOT_IMPLEMENTED(format == "float32", "it has weights in the format '", format,
+                                "', which this release does not know. Upgrade stillrun");
+    const Dims counts = read_counts();
+    Placement part;
+    check(counts.size() == fields_of(part).size(), "a placement has too few or too many numbers");
+    for (size_t i = 0; i < counts.size(); ++i) {
+      *fields_of(part)[i] = counts[i];
+    }
+    check(lies_within(part, bytes), "panels lie outside their weight");
+    return part;
+  }
+
+  std::shared_ptr<Weight> read_weight() {
+    const size_t number = archive_.weights.size();
+    const int64_t bytes = read_count();
+    std::set<Placement> parts;
+    std::map<Placement, c10::Storage> panels;
+    tokens_.list("(", ")", [&] {
+      const Placement part = read_placement(bytes);
+      const std::string record = weight_record(number, parts.size());
+      check(parts.insert(part).second, "a weight has the same panels twice");
+      panels[part] = zip_.storage(record, part.layout.packed_floats() * sizeof(float), maps_);
+    });
+    if (parts.empty()) {
+      return std::make_shared<Weight>(zip_.storage(weight_record(number), bytes, maps_));
+    }
+    check(cover(parts, bytes), "panels leave a part of their weight out");
+    return std::make_shared<Weight>(hollow_storage(bytes), std::move(panels));
+  }
+
+  c10::ScalarType read_dtype() {
+    const std::string name = tokens_.string();
+    for (int code = 0; code < static_cast<int>(c10::ScalarType::Undefined); ++code) {
+      if (const auto dtype = static_cast<c10::ScalarType>(code); name == c10::toString(dtype) && !isQIntType(dtype)) {
+        return dtype;
+      }
+    }
+    tokens_.refuse("expected a dtype");
+  }
+
+  at::Tensor read_tensor() {
+    const c10::ScalarType dtype = read_dtype();
+    const int64_t weight = read_count();
+    const int64_t offset = read_count();
+    const Dims sizes = read_counts();
+    const Dims strides = read_counts();
+    check(weight < std::ssize(archive_.weights), "there is no such weight");
+    const c10::Storage& storage = archive_.weights[weight]->storage();
+    check(sizes.size() == strides.size() && has_product_within(sizes, kMaxCount) &&
+              at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype), offset) <= storage.nbytes(),
+          "a tensor lies outside its weight");
+    return make_header(storage, {dtype, c10::IntArrayRef(sizes), strides}, offset);
+  }
+
+  Archive::Entry read_program() {
+    const std::string_view form = tokens_.word();
+    Settings settings;
+    tokens_.list("(", ")", [&] {
+      const std::string name = tokens_.string();
+      tokens_.expect("=");
+      settings[name] = tokens_.string();
+    });
+    return {decode(form, zip_.text(program_record(archive_.programs.size()))), with_settings({}, settings)};
+  }
+
+  Program decode(std::string_view form, std::string content) {
+    if (form == "text") {
+      return parse_program(content, tensors_);
+    }
+    check(form == "script" || form == "whole_script", "expected the form of a program");
+    const ObjectPtr module = load_module(Input::of_bytes(std::move(content), "a script"));
+    if (form == "whole_script") {
+      std::ranges::move(adopt_storages(module), std::back_inserter(archive_.weights));
+      return import_script(module);
+    }
+    DeepCopy with_tensors(
+        [&](const at::Tensor& number) { return is_plain(number) ? tensors_.at(number.item<int64_t>()) : number; });
+    return import_script(with_tensors(module).toObject());
+  }
+
+  Zip& zip_;
+  bool maps_;
+  std::string manifest_;
+  Tokens tokens_;
+  std::vector<at::Tensor> tensors_;
+  Archive archive_;
+};
+
+}  // namespace
+
+Archive read_packed(Zip& zip, bool maps) {
+  return Reader(zip, maps).read();
+}
+
+}  // namespace stillrun

@@ -1,0 +1,15 @@
+#pragma once
+
+namespace stillrun {
+
+struct SaveOptions {
+  bool packed = false;  ///< Writes format 2, which loads in milliseconds. Format 1 is a TorchScript archive.
+};
+
+/// These matter only for format 2. A file of format 1 is always copied and checked whole.
+struct LoadOptions {
+  bool mmap = true;     ///< Processes share the weights. Nothing may write over the file in place while it is in use.
+  bool verify = false;  ///< Checks the weights' checksums too, and so reads them all.
+};
+
+}  // namespace stillrun

@@ -1,0 +1,19 @@
+#pragma once
+
+// TorchScript's own operators: those on numbers, strings and containers, and what only its interpreter can run.
+
+#include "runtime/program/operators.h"
+
+namespace torch::jit {
+struct Node;
+}
+
+namespace stillrun {
+
+/// For a node that is a call.
+ops::Operator operator_of(torch::jit::Node* node);
+
+/// Gives a future that holds its input, which has that type.
+ops::Operator completed_future_operator(const c10::TypePtr& type);
+
+}  // namespace stillrun

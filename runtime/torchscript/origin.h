@@ -1,0 +1,16 @@
+#pragma once
+
+#include <torch/csrc/jit/ir/scope.h>
+
+#include <string>
+
+namespace stillrun {
+
+/// "file:line" in the user's code for a node of TorchScript, or "" if that is unknown. A line inside PyTorch's own
+/// layers counts only if there is no other. `callers` is null unless the node was inlined.
+std::string find_origin(const torch::jit::SourceRange& range, const torch::jit::InlinedCallStackPtr& callers);
+
+/// A range in which `find_origin` finds that origin, also once it has been saved and loaded.
+torch::jit::SourceRange range_of(const std::string& origin);
+
+}  // namespace stillrun

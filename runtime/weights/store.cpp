@@ -1,0 +1,170 @@
+#include "runtime/weights/store.h"
+
+#include "ops/decline.h"
+#include "ops/tensor/header.h"
+#include "runtime/program/nesting.h"
+#include "runtime/weights/sharing.h"
+
+namespace stillrun {
+namespace {
+
+/// It asks for a size or the like.
+bool only_asks(const ops::Operator& op) {
+  return op.reads_no_data && op.schema && op.pure &&
+         std::ranges::none_of(op.schema->returns(), [](const c10::Argument& result) {
+           return is_mutable(result.type()) && *result.type() != *c10::ListType::ofInts();
+         });
+}
+
+}  // namespace
+
+c10::Storage WeightStore::add(const c10::Storage& source) {
+  std::shared_ptr<Weight> weight = find_offered_weight(source);
+  if (!weight) {
+    const auto borrower = std::make_shared<Weight>(
+        borrow_storage(source.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get(), source.nbytes()));
+    weight = borrowed_.try_emplace(source.unsafeGetStorageImpl(), source, borrower).first->second.second;
+  }
+  entries_[weight->storage().unsafeGetStorageImpl()].weight = weight;
+  return weight->storage();
+}
+
+void WeightStore::settle() {
+  for (const auto& [storage, entry] : entries_) {
+    for (const Placement& part : panels_of(entry.weight->storage())) {
+      entry.weight->panels(part);
+    }
+  }
+  for (const auto& entry : borrowed_) {
+    const auto& [source, weight] = entry.second;
+    weight->stop_borrowing();
+    offer_weight(weight, source);
+  }
+  borrowed_.clear();
+}
+
+WeightStore::Entry& WeightStore::entry_of(const at::Tensor& tensor) {
+  Entry& entry = entries_[tensor.storage().unsafeGetStorageImpl()];
+  entry.weight = entry.weight ? entry.weight : std::make_shared<Weight>(tensor.storage());
+  return entry;
+}
+
+void WeightStore::add(const Code& code, bool packs) {
+  std::unordered_set<const void*> objects;
+  for (const Instruction& instruction : code.instructions) {
+    ops::Stack constants;
+    for (const ValueId id : instruction.inputs) {
+      constants.push_back(code.registers[id].constant.value_or(c10::IValue()));
+    }
+    if (!instruction.attribute.empty() && constants[0].isObject()) {
+      // Of the object that an instruction reads from or assigns to, only that attribute is seen.
+      add_plain(std::exchange(constants[0], {}).toObjectRef().getAttr(instruction.attribute), /*kept=*/true, objects);
+    }
+    if (instruction.op && instruction.op->packs) {
+      add_call(instruction, constants, packs);
+    } else if (!instruction.op || !only_asks(*instruction.op)) {
+      std::ranges::for_each(constants, [&](const c10::IValue& value) { add_plain(value, /*kept=*/false, objects); });
+    }
+  }
+  for (auto& [storage, entry] : entries_) {
+    if (!aliases_known_ && !entry.kept) {
+      entry.is_read_plain = true;
+      entry.kept = entry.weight->lease();
+    }
+  }
+}
+
+void WeightStore::add_call(const Instruction& instruction, const ops::Stack& constants, bool packs) {
+  const ops::Operator& op = *instruction.op;
+  std::unordered_set<const void*> objects;
+  for (size_t input = 0; input < constants.size(); ++input) {
+    for_each_tensor(constants[input], [&](const at::Tensor& tensor) {
+      const bool is_packable = packs && is_plain(tensor) && tensor.scalar_type() == c10::kFloat && tensor.numel() > 0;
+      const auto layout =
+          is_packable && op.find_panels ? op.find_panels(*op.schema, constants, input, tensor) : std::nullopt;
+      if (layout) {
+        entry_of(tensor).panels.insert({tensor.storage_offset(), *layout});
+      } else if (is_packable && op.name == c10::aten::embedding) {
+        entry_of(tensor);  // It reads rows from either form, so a tied table is held once.
+      } else {
+        add_plain(tensor, /*kept=*/false, objects);
+      }
+    });
+  }
+}
+
+void WeightStore::add_plain(const c10::IValue& value, bool kept, std::unordered_set<const void*>& objects) {
+  if (value.isCapsule() || (value.isTensor() && !value.toTensor().has_storage())) {
+    aliases_known_ = false;
+  } else if (value.isTensor()) {
+    entry_of(value.toTensor()).is_read_plain = true;
+    if (kept || !is_plain(value.toTensor())) {
+      keep(value);
+    }
+  } else if (value.isObject() && objects.insert(value.internalToPointer()).second) {
+    for (const c10::IValue& slot : value.toObjectRef().slots()) {
+      add_plain(slot, /*kept=*/true, objects);  // Plans take what they find in an object as an argument.
+    }
+  }
+  for_each_child(value, [&](const c10::IValue& child) { add_plain(child, kept, objects); });
+}
+
+std::shared_ptr<Weight> WeightStore::find(const c10::Storage& storage) const {
+  const auto found = entries_.find(storage.unsafeGetStorageImpl());
+  return found == entries_.end() ? nullptr : found->second.weight;
+}
+
+std::set<Placement> WeightStore::panels_of(const c10::Storage& storage) const {
+  const auto found = entries_.find(storage.unsafeGetStorageImpl());
+  const bool serve =
+      found != entries_.end() && !found->second.is_read_plain && cover(found->second.panels, storage.nbytes());
+  return serve ? found->second.panels : std::set<Placement>();
+}
+
+void WeightStore::keep(const c10::IValue& value) {
+  for_each_tensor(value, [&](const at::Tensor& tensor) {
+    const auto found = tensor.has_storage() ? entries_.find(tensor.storage().unsafeGetStorageImpl()) : entries_.end();
+    if (found != entries_.end()) {
+      const std::scoped_lock lock(mutex_);
+      if (!found->second.kept) {
+        found->second.kept = found->second.weight->lease();
+      }
+    }
+  });
+}
+
+std::vector<Weight::Lease> WeightStore::lease_all() const {
+  std::vector<Weight::Lease> leases;
+  for (const auto& [storage, entry] : entries_) {
+    leases.push_back(entry.weight->lease());
+  }
+  return leases;
+}
+
+void WeightStore::evaluate(const ops::Operator& op, ops::Stack& stack) const {
+  std::vector<Weight::Lease> leases;
+  for (const c10::IValue& value : op.reads_no_data ? c10::ArrayRef<c10::IValue>() : stack) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      if (const std::shared_ptr<Weight> weight = tensor.has_storage() ? find(tensor.storage()) : nullptr) {
+        leases.push_back(weight->lease());
+      }
+    });
+  }
+  ops::decline_if_refused([&] { op.run(stack); });
+}
+
+void WeightStore::trim() const {
+  for (const auto& [storage, entry] : entries_) {
+    entry.weight->trim();
+  }
+}
+
+size_t WeightStore::bytes() const {
+  size_t total = 0;
+  for (const auto& [storage, entry] : entries_) {
+    total += entry.weight->bytes();
+  }
+  return total;
+}
+
+}  // namespace stillrun

@@ -1,0 +1,62 @@
+#include "torch_ext/builder.h"
+
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+
+#include "runtime/program/builder.h"
+#include "runtime/program/text.h"
+
+namespace py = pybind11;
+
+template <>
+struct py::detail::type_caster<stillrun::Values> : list_caster<stillrun::Values, stillrun::ValueId> {};
+
+namespace stillrun {
+namespace {
+
+void add_attribute(ProgramBuilder& self, const std::string& name, const py::object& value, const std::string& type) {
+  const c10::IValue held =
+      type.empty() ? torch::jit::toIValue(value, c10::AnyType::get()) : torch::jit::toIValue(value, parse_type(type));
+  self.add_attribute(name, type.empty() ? c10::unshapedType(held.type()) : parse_type(type), held);
+}
+
+template <class Result, class... Parameters>
+auto translated(Result (ProgramBuilder::*method)(Parameters...)) {
+  return torch::wrap_pybind_function(
+      [method](ProgramBuilder& self, Parameters... arguments) { return (self.*method)(std::move(arguments)...); });
+}
+
+}  // namespace
+
+void add_builder(py::module_& module) {
+  using torch::wrap_pybind_function;
+  py::class_<Program>(module, "Program").def("__str__", [](const Program& program) {
+    std::vector<at::Tensor> tensors;
+    return to_text(program, tensors);
+  });
+  py::class_<ProgramBuilder>(module, "ProgramBuilder")
+      .def(py::init())
+      .def("type_of", [](const ProgramBuilder& self, ValueId id) { return self.type_of(id)->annotation_str(); })
+      .def("add_attribute", wrap_pybind_function(add_attribute))
+      .def("parameter",
+           wrap_pybind_function([](ProgramBuilder& self, const std::string& name, const std::string& type) {
+             return self.parameter(name, parse_type(type));
+           }))
+      .def("constant", wrap_pybind_function([](ProgramBuilder& self, const py::object& value) {
+             return self.constant(torch::jit::toIValue(value, c10::AnyType::get()));
+           }))
+      .def("list", wrap_pybind_function([](ProgramBuilder& self, const std::string& element, const Values& items) {
+             return self.list(parse_type(element), items);
+           }))
+      .def("attribute", translated(&ProgramBuilder::attribute))
+      .def("call", translated(&ProgramBuilder::call))
+      .def("begin_branch", translated(&ProgramBuilder::begin_branch))
+      .def("begin_else", translated(&ProgramBuilder::begin_else))
+      .def("end_branch", translated(&ProgramBuilder::end_branch))
+      .def("begin_loop", translated(&ProgramBuilder::begin_loop))
+      .def("end_loop", translated(&ProgramBuilder::end_loop))
+      .def("finish", translated(&ProgramBuilder::finish));
+}
+
+}  // namespace stillrun

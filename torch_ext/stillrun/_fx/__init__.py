@@ -1,0 +1,1 @@
+"""Turns FX graphs, from torch.export or from Dynamo, into programs."""
