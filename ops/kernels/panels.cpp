@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <vector>
 
 #include "ops/kernels/integers.h"
 #include "ops/kernels/kernel.h"
@@ -67,6 +69,22 @@ void pack(const PanelLayout& layout, const float* plain, float* packed) {
     tile.pack({plain + from, layout.inputs, layout.columns, layout.input_stride, layout.column_stride}, packed + to,
               layout.depth() * kPanelColumns);
   });
+}
+
+bool packs_to(const PanelLayout& layout, const float* plain, const float* packed) {
+  std::vector<float> floats(layout.depth() * kPanelColumns);
+  PanelLayout panel = layout;
+  panel.groups = 1;
+  for (int64_t group = 0; group < layout.groups; ++group) {
+    for (int64_t column = 0; column < layout.columns; column += kPanelColumns, packed += floats.size()) {
+      panel.columns = lesser(kPanelColumns, layout.columns - column);
+      pack(panel, plain + (group * layout.columns + column) * layout.column_stride, floats.data());
+      if (std::memcmp(static_cast<const void*>(floats.data()), packed, floats.size() * sizeof(float)) != 0) {
+        return false;
+      }
+    }
+  }
+  return true;
 }
 
 void unpack(const PanelLayout& layout, const float* packed, float* plain) {

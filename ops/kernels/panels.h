@@ -35,4 +35,7 @@ struct PanelLayout {
 void pack(const PanelLayout& layout, const float* plain, float* packed);
 void unpack(const PanelLayout& layout, const float* packed, float* plain);
 
+/// Whether `pack` would give these very bytes. It needs memory for one panel only.
+bool packs_to(const PanelLayout& layout, const float* plain, const float* packed);
+
 }  // namespace stillrun::kernels

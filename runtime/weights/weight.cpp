@@ -55,7 +55,8 @@ bool Weight::equals(const c10::Storage& other) const {
     return bytes_of(plain_) == bytes_of(other);
   }
   return std::ranges::all_of(panels_, [&](const auto& held) {
-    return bytes_of(packed_part(held.first, static_cast<const float*>(other.data()))) == bytes_of(held.second);
+    return packs_to(held.first.layout, static_cast<const float*>(other.data()) + held.first.offset,
+                    floats_of(held.second));
   });
 }
 

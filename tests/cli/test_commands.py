@@ -123,7 +123,7 @@ def test_inputs_that_do_not_fit_are_bad_usage(command, run, path, inputs, cause)
 def test_a_wrong_answer_exits_with_one_and_its_place(command, value, run_json, path, monkeypatch):
     wrong = jit.load(path)
     wrong.state_dict()["4.bias"][2] = value
-    monkeypatch.setattr(stillrun, "load", lambda _: stillrun.compile(wrong))
+    monkeypatch.setattr(stillrun, "load", lambda *_, **__: stillrun.compile(wrong))
     document = run_json(command, path, "--input=float:1x8", status=1)
     assert not document["ok"] and "[0, 2]" in json.dumps(document)
 

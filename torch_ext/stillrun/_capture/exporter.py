@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from stillrun._call import Call
 from stillrun._capture.padding import zero_padding_as_eager_does
+from stillrun._capture.shortcuts import less_reasoning
 from stillrun._capture.stand_ins import STAND_INS
 from stillrun._copies import copy_module
 from stillrun._fx.builder import UnsupportedError
@@ -32,6 +33,7 @@ def export(
         torch.no_grad(),
         symbolic_config.patch(backed_size_oblivious=admits_size_one),  # type: ignore[attr-defined]
         any_number_of_steps(),
+        less_reasoning(),
         muted_stderr(),
     ):
         zero_padding_as_eager_does(subject)

@@ -66,7 +66,7 @@ class Builder:
             thing = ENUMS[thing]
         for kind in (bool, int, float, complex, str):
             if isinstance(thing, kind):
-                return self._constant(kind(thing))
+                return self._constant(kind(thing))  # type: ignore[arg-type]
         if thing is None or isinstance(thing, torch.device):
             return self._constant(thing)
         if id(thing) not in self._attributes:

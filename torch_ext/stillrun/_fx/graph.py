@@ -108,7 +108,7 @@ class Translator:
             results = self.call_operator(node, target)
             return results if len(target._schema.returns) > 1 else next(iter(results), None)
         if target is WITH_EFFECTS:  # Nodes keep their order, so its token is needless.
-            return [None, *(self.call_operator(node, args[1]) or [None])]
+            return [None, *results] if (results := self.call_operator(node, args[1])) else [None, None]
         if isinstance(target, HigherOrderOperator):
             return HigherOrder(self.builder, self.inline).call(node, args)
         if is_functorch(target):

@@ -25,7 +25,7 @@ def call_by_name(
     builder: Builder, op: OpOverload, given: Mapping[str, Any], dtype: torch.dtype | None = None
 ) -> list[Value]:
     """`dtype` is that of the result, if it is one tensor."""
-    arguments = op._schema.arguments
+    arguments: list[Any] = op._schema.arguments
     operands = [given.get(argument.name, argument.default_value) for argument in arguments]
     numbers = [i for i, one in enumerate(arguments) if str(one.type) == "Tensor" and is_number(operands[i])]
     if sibling := taking_numbers(op, tuple(i for i in numbers if i > 0)):
