@@ -28,4 +28,4 @@ def describe() -> dict[str, Any]:
         PEAK: peak_gflops(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-    } | {name: installed[name] for name in ("stillrun", "onnxruntime") if name in installed}
+    } | {name: installed[name] for name in ("stillrun", "onnxruntime", "openvino") if name in installed}

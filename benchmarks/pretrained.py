@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stillrun._trees import leaves
+
 Workload = tuple[nn.Module, tuple[Tensor, ...]]
 
 TEXTS = [
@@ -16,15 +18,17 @@ TEXTS = [
 ]
 
 
-class FirstOutput(nn.Module):
-    """A model that takes tensors by position and returns one, as tracing needs."""
+class LibraryModel(nn.Module):
+    """Takes tensors by position and returns a tuple of them, as every peer can handle. The last are `keywords`."""
 
-    def __init__(self, model: nn.Module, names: tuple[str, ...], **settings: Any) -> None:
+    def __init__(self, model: nn.Module, *keywords: str, **settings: Any) -> None:
         super().__init__()
-        self.model, self.names, self.settings = model, names, settings
+        self.model, self.keywords, self.settings = model, keywords, settings
 
-    def forward(self, *tensors: Tensor) -> Any:
-        return self.model(**dict(zip(self.names, tensors, strict=True)), **self.settings)[0]
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        count = len(tensors) - len(self.keywords)
+        keywords = dict(zip(self.keywords, tensors[count:], strict=True))
+        return tuple(x for x in leaves(self.model(*tensors[:count], **keywords, **self.settings)) if x is not None)
 
 
 def text_model(name: str, head: str, **settings: Any) -> Workload:
@@ -36,17 +40,27 @@ def text_model(name: str, head: str, **settings: Any) -> Workload:
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
     names = ("input_ids", "attention_mask")
     model = getattr(transformers, head).from_pretrained(name)
-    return FirstOutput(model, names, **settings), tuple(batch[key] for key in names)
+    return LibraryModel(model, *names, **settings), tuple(batch[key] for key in names)
 
 
-def image_model(name: str) -> Workload:
+def image_model(name: str, head: str = "AutoModelForImageClassification") -> Workload:
     """On the photograph of a flower that scikit-learn ships (by danielbuechele, CC BY 2.0), scaled to [-1, 1]."""
     import transformers
     from sklearn.datasets import load_sample_image
 
     photo = torch.tensor(load_sample_image("flower.jpg")).permute(2, 0, 1)[None] / 127.5 - 1
     pixels = F.interpolate(photo, (224, 224), mode="bilinear", antialias=True).contiguous()
-    return FirstOutput(transformers.AutoModelForImageClassification.from_pretrained(name), ("pixel_values",)), (pixels,)
+    return LibraryModel(getattr(transformers, head).from_pretrained(name)), (pixels,)
+
+
+def speech_model(name: str) -> Workload:
+    """On two seconds of a synthetic vowel whose pitch rises, with the mean and variance that the model expects."""
+    import transformers
+
+    seconds = torch.arange(32_000) / 16_000
+    phase = 2 * torch.pi * (110 * seconds + 20 * seconds**2)
+    sound = torch.stack([torch.sin(harmonic * phase) / harmonic for harmonic in range(1, 25)]).sum(0)
+    return LibraryModel(transformers.AutoModelForCTC.from_pretrained(name)), (F.layer_norm(sound, sound.shape)[None],)
 
 
 PRETRAINED: dict[str, Callable[[], Workload]] = {
@@ -57,4 +71,6 @@ PRETRAINED: dict[str, Callable[[], Workload]] = {
     "distilgpt2": lambda: text_model("distilbert/distilgpt2", "AutoModelForCausalLM", use_cache=False),
     "resnet50": lambda: image_model("microsoft/resnet-50"),
     "vit_base": lambda: image_model("google/vit-base-patch16-224"),
+    "detr_resnet50": lambda: image_model("facebook/detr-resnet-50", "AutoModelForObjectDetection"),
+    "wav2vec2_base": lambda: speech_model("facebook/wav2vec2-base-960h"),
 }

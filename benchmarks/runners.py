@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import stillrun
 from benchmarks import artifacts
-from benchmarks.pretrained import FirstOutput
+from benchmarks.pretrained import LibraryModel
 from stillrun import _torchscript as jit
 from stillrun._bench import peers
 from stillrun._bench.timing import Job
@@ -19,11 +19,13 @@ Runner = Callable[[nn.Module, tuple[Tensor, ...]], Job]
 
 
 def torchscript(model: nn.Module, args: tuple[Tensor, ...]) -> Any:
-    """Hugging Face's models do not script."""
-    return jit.trace(model, args, check_trace=False) if isinstance(model, FirstOutput) else jit.script(model)
+    """Most libraries' models do not script."""
+    return jit.trace(model, args, check_trace=False) if isinstance(model, LibraryModel) else jit.script(model)
 
 
 def ours(model: nn.Module, args: tuple[Tensor, ...], linear: Literal["auto", "blas"]) -> Job:
+    if isinstance(model, LibraryModel):
+        return Job(stillrun.compile(model, args, linear=linear), args)
     return Job(stillrun.compile(torchscript(model, args), linear=linear), args)
 
 
@@ -71,6 +73,10 @@ def onnx_runtime(model: nn.Module, args: tuple[Tensor, ...]) -> Job:
     return peers.onnx_runtime(artifacts.onnx_file(model, args), Call.of(args))
 
 
+def open_vino(model: nn.Module, args: tuple[Tensor, ...]) -> Job:
+    return peers.open_vino(artifacts.onnx_file(model, args), Call.of(args))
+
+
 DIRECT: dict[str, Runner] = {
     "stillrun": partial(ours, linear="auto"),
     "stillrun-blas": partial(ours, linear="blas"),
@@ -86,6 +92,7 @@ COMPILED_PEERS: dict[str, Runner] = {
     "aoti": partial(aot_inductor, freezing=False),
     "aoti-frozen": partial(aot_inductor, freezing=True),
     "onnxruntime": onnx_runtime,
+    "openvino": open_vino,
 }
 BACKENDS: dict[str, Runner] = {
     "stillrun-backend": partial(dynamo, backend="stillrun", freeze=False),

@@ -57,7 +57,7 @@ def compile_bert(folder: Path) -> tuple[int, int, int]:
 def first_answer(path: Path) -> tuple[float, int]:
     """The seconds from opening the file, and the growth of the process's private memory."""
     args, expected = torch.load(path.with_name("call.pt"))
-    peers.import_onnx_runtime()
+    peers.import_peer("onnxruntime")
     before, start = memory("RssAnon"), perf_counter()
     function, args = peers.onnx_runtime(path, Call.of(args)) if path.suffix == ".onnx" else (stillrun.load(path), args)
     answer = function(*args)

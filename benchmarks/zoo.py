@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Workload = tuple[nn.Module, tuple[Tensor, ...]]
+from benchmarks.pretrained import LibraryModel, Workload
 
 
 def image(side: int) -> tuple[Tensor, ...]:
@@ -172,7 +172,7 @@ def enlivened(make: Callable[[], Workload]) -> Workload:
         model(*(torch.cat([x, *(torch.randn_like(x) for _ in range(3))]) for x in args))
         for variance in (norm.get_buffer("running_var") for norm in norms):
             variance.add_(0.1 * variance.mean())
-    return model, args
+    return LibraryModel(model), args
 
 
 MAKERS: dict[str, Callable[[], Workload]] = {

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -84,18 +85,19 @@ def aot_inductor(original: Any, call: Call) -> Job:
         return peers.aot_inductor(Path(folder, "model.pt2"), call)
 
 
-def onnx_runtime(original: Any, call: Call) -> Job:
-    peers.import_onnx_runtime()  # Its absence should show before the slow export.
+def from_onnx(package: str, start: Callable[[Path, Call], Job], original: Any, call: Call) -> Job:
+    peers.import_peer(package)  # Its absence should show before the slow export.
     program, call = as_program(original, call)
     with TemporaryDirectory() as folder:
         peers.write_onnx(program, call, Path(folder, "model.onnx"))
-        return peers.onnx_runtime(Path(folder, "model.onnx"), call)
+        return start(Path(folder, "model.onnx"), call)
 
 
 PEERS: dict[str, Callable[[Any, Call], Job]] = {
     "ts-frozen": frozen,
     "static-runtime": static_runtime,
-    "onnxruntime": onnx_runtime,
+    "onnxruntime": partial(from_onnx, "onnxruntime", peers.onnx_runtime),
+    "openvino": partial(from_onnx, "openvino", peers.open_vino),
     "aoti": aot_inductor,
 }
 QUICK_PEERS = ("ts-frozen", "static-runtime")

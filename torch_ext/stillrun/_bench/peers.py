@@ -1,6 +1,7 @@
 """The other ways to run a model, each called at its fastest."""
 
 import os
+import sys
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -38,13 +39,14 @@ def aot_inductor(path: Path, call: Call) -> Job:
 
 
 def turn_telemetry_off() -> None:
-    """ONNX Runtime reports to its makers by default. Only this stops it all, and only before the import."""
+    """Both peers report to their makers by default. Only this stops it all, and only before the import."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # OpenVINO then does without.
 
 
-def import_onnx_runtime() -> Any:
+def import_peer(name: str) -> Any:
     turn_telemetry_off()
-    return import_module("onnxruntime")
+    return import_module(name)
 
 
 def write_onnx(model: Any, call: Call, path: Path) -> None:
@@ -53,7 +55,7 @@ def write_onnx(model: Any, call: Call, path: Path) -> None:
 
 
 def onnx_runtime(path: Path, call: Call) -> Job:
-    onnxruntime = import_onnx_runtime()
+    onnxruntime = import_peer("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.inter_op_num_threads = 1
@@ -63,3 +65,18 @@ def onnx_runtime(path: Path, call: Call) -> Job:
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), call.tensors(), strict=True)}
     return Job(session.run, ([slot.name for slot in session.get_outputs()], feed))
+
+
+def open_vino(path: Path, call: Call) -> Job:
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "INFERENCE_PRECISION_HINT": "f32",  # It would pick bfloat16 where the CPU has that.
+        "ENABLE_CPU_PINNING": False,  # It would pin the thread that the other runners use too.
+    }
+    request = import_peer("openvino").Core().compile_model(path, "CPU", settings).create_infer_request()
+
+    def infer(*arrays: Any) -> Any:
+        return request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()
+
+    return Job(infer, tuple(x.numpy() for x in call.tensors()))
