@@ -11,7 +11,7 @@ INTRODUCTION = """# Operators
 <!-- Generated: python .ci/list_operators.py > docs/operators.md -->
 
 Every operator runs. The lists say how fast it can be: each operator stands under the best tier that it reaches.
-A call with unusual arguments may drop to a later tier, and `explain` gives the reason for each fallback.
+A call with unusual arguments may drop to a later tier, and `explain` gives the reason.
 Names are those of `aten::`, and `(_)` marks an operator whose in-place form is covered too. An overload that writes
 to `out=` always falls back. [Extending](extending.md) shows how to add an operator."""
 
@@ -27,8 +27,9 @@ operators, sums and means of other dtypes drop to tier 2, as do products in floa
 faster.""",
     "aten": """## Tier 2: ATen, into the arena
 
-ATen computes these, into planned memory and without ending the plan. Indexing needs positions that follow from shapes
-and constants.""",
+ATen computes these without ending the plan. Pointwise operators write straight into planned memory. For the others,
+planning runs the operator once to learn its shapes, and each call copies its results. A call that tier 1 declines comes
+here too, unless it writes in place, draws random numbers or has a shape that depends on data.""",
 }
 
 FALLBACK = """## Tier 3: the fallback

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from benchmarks.machine import cpu_name
 from stillrun._bench.peers import write_aoti, write_onnx
@@ -34,7 +35,7 @@ def onnx_file(model: nn.Module, args: tuple[Tensor, ...]) -> Path:
 
 def fingerprint(model: nn.Module, args: tuple[Tensor, ...], *settings: object) -> str:
     """Changes with the model's code, layers and weights, the arguments' shapes, torch's version and the settings."""
-    code = sorted(inspect.getsource(layer) for layer in {type(module) for module in model.modules()})
+    code = sorted(inspect.getsource(layer) for layer in set(map(type_before_parametrizations, model.modules())))
     shapes = [(arg.dtype, arg.shape) for arg in args]
     digest = hashlib.sha256(repr([code, model, shapes, torch.__version__, settings]).encode())
     for weight in model.state_dict().values():

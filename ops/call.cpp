@@ -52,7 +52,11 @@ void Call::give_in_place(const TensorView& value) {
   }
 
   const TensorView target = builder.read(self);
+  Stack others;
   for (const c10::IValue& argument : c10::ArrayRef(arguments).slice(1)) {
+    std::ranges::copy(argument.isList() ? argument.toListRef() : c10::ArrayRef(argument), std::back_inserter(others));
+  }
+  for (const c10::IValue& argument : others) {
     if (argument.isTensor()) {
       const TensorView source = builder.read(argument.toTensor());
       const auto before = [](const TensorView& a, const TensorView& b) {

@@ -44,6 +44,7 @@ struct Operator {
   bool takes_numbers = false;  ///< The rule takes a second argument that is a number known only at run time.
   bool packs = false;          ///< The rule looks at no element of an argument with two axes or more, and may pack it.
   FindPanels find_panels = nullptr;
+  bool has_static_shapes = false;  ///< Its results' shapes follow from its inputs', so ATen can run it within a plan.
 
   /// The refusal, with the operator's name and place.
   std::string explain_refusal() const {

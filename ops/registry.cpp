@@ -14,9 +14,11 @@ const Registry& registry() {
   static const Registry all = [] {
     Registry result;
     // Pointwise rules come first, since they claim all that ATen tags as such, and a later rule replaces an earlier.
+    // The list of static shapes comes last, since it marks the entries of the others.
     for (const auto add : {add_pointwise_rules, add_attention_rules, add_container_rules, add_copy_rules,
                            add_embedding_rules, add_indexing_rules, add_normalization_rules, add_product_rules,
-                           add_recurrent_rules, add_reduction_rules, add_view_rules, add_window_rules}) {
+                           add_recurrent_rules, add_reduction_rules, add_view_rules, add_convolution_rules,
+                           add_pooling_rules, add_rearranging_rules, add_resizing_rules, add_static_shape_rules}) {
       add(result);
     }
     return result;
@@ -59,6 +61,11 @@ void Registry::add(std::initializer_list<std::string_view> names, const Entry& e
   }
 }
 
+void Registry::add_static_shapes(std::string_view name) {
+  const Entry without_kernel{.tier = Tier::Aten, .rule = [](Call& /*call*/) { throw Declined(""); }};
+  entries_.try_emplace(symbol(name), without_kernel).first->second.has_static_shapes = true;
+}
+
 void attach_rule(Operator& op) {
   if (op.name.is_aten() && hides_alias(op.name.toUnqualString())) {
     for (Operator::Access& access : op.access) {
@@ -73,6 +80,7 @@ void attach_rule(Operator& op) {
     op.takes_numbers = entry->second.takes_numbers;
     op.packs = entry->second.packs;
     op.find_panels = entry->second.find_panels;
+    op.has_static_shapes = entry->second.has_static_shapes;
   }
 }
 

@@ -23,6 +23,7 @@ struct Lowering {
   const Trace& trace;
   kernels::Target target;
   c10::function_ref<bool(const TensorView&, const kernels::PanelLayout&)> is_held_in_panels;
+  bool allows_winograd = true;
   size_t headers = 0;  ///< The tensor headers that the kernels so far need of a frame.
 };
 
@@ -45,6 +46,12 @@ class Work {
 
   /// It checks its data, so it must run even if nothing reads its result, and after the writes that precede it.
   virtual bool may_raise() const { return true; }
+
+  /// It may raise when it has written part of its output.
+  virtual bool may_fail_midway() const { return may_raise(); }
+
+  /// For `explain`: why the operator's own kernel did not take the call.
+  virtual std::string_view why_in_aten() const { return {}; }
 
   /// Null unless it takes an epilogue.
   virtual Contraction* contraction() { return nullptr; }

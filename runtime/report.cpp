@@ -49,7 +49,8 @@ std::ostream& operator<<(std::ostream& out, const Report& report) {
   print_table(out, rows);
   for (size_t i = 0; i < report.steps.size(); ++i) {
     if (!report.steps[i].reason.empty()) {
-      out << "step " << i << " falls back: " << report.steps[i].reason << '\n';
+      out << "step " << i << (report.steps[i].kernel == "fallback" ? " falls back: " : " runs in ATen: ")
+          << report.steps[i].reason << '\n';
     }
   }
   return out << "arena: " << report.arena_bytes << " bytes, live: " << report.live_bytes

@@ -34,7 +34,8 @@ size_t count(const Settings& settings, const char* name) {
 
 Settings settings_of(const Options& options) {
   Settings settings{{"linear", options.linear == Linear::Auto ? "auto" : "blas"},
-                    {"debug", options.debug ? "True" : "False"}};
+                    {"debug", options.debug ? "True" : "False"},
+                    {"winograd", options.winograd ? "True" : "False"}};
   for (const auto& [name, limit] : kLimits) {
     settings[name] = std::to_string(options.*limit);
   }
@@ -55,6 +56,7 @@ Options with_settings(Options options, const Settings& settings) {
   }
   options.linear = choose(all, "linear", "auto", "blas") ? Linear::Blas : Linear::Auto;
   options.debug = choose(all, "debug", "False", "True");
+  options.winograd = choose(all, "winograd", "False", "True");
   for (const auto& [name, limit] : kLimits) {
     options.*limit = count(all, name);
   }

@@ -40,11 +40,11 @@ TensorView emit_aten(Builder& builder, const AtenOverloads& overloads, Stack arg
     // A wrapped number stays as it is, since a header would lose what makes it promote weakly.
     if (arguments[i].isTensor() && !arguments[i].toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
       inputs.push_back(builder.read(arguments[i].toTensor()));
-      positions.push_back(i);
+      positions.push_back({static_cast<int>(i)});
       arguments[i] = c10::IValue();
     }
   }
-  positions.push_back(arguments.size());
+  positions.push_back({static_cast<int>(arguments.size())});
   arguments.emplace_back();
   TensorView output = builder.trace.allocate(result);
   builder.emit(AtenCall(overloads.out, std::move(arguments), std::move(positions)), std::move(inputs), output);
@@ -56,7 +56,7 @@ TensorView emit_cast(Builder& builder, const TensorView& source, const TensorSpe
       std::make_shared<const c10::OperatorHandle>(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", ""));
   require(result.numel() > 0, kEmpty);
   TensorView output = builder.trace.allocate(result);
-  builder.emit(AtenCall(copy, {c10::IValue(), c10::IValue(), false}, {1, 0}), {source}, output);
+  builder.emit(AtenCall(copy, {c10::IValue(), c10::IValue(), false}, {{1}, {0}}), {source}, output);
   return output;
 }
 

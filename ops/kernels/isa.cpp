@@ -1,4 +1,7 @@
 #include <ATen/Version.h>
+#include <unistd.h>
+
+#include <algorithm>
 
 #include "ops/kernels/kernel.h"
 
@@ -10,6 +13,15 @@ Isa best_isa() {
     return capability == "AVX512" ? Isa::Avx512 : capability == "AVX2" ? Isa::Avx2 : Isa::Baseline;
   }();
   return isa;
+}
+
+Caches Caches::of_this_cpu() {
+  // A system that does not know says 0, and a cache that cores share counts for less than its size.
+  const auto floats = [](int name, int64_t least_kib, int64_t most_kib) {
+    return std::clamp<int64_t>(sysconf(name), least_kib << 10, most_kib << 10) / int64_t{sizeof(float)};
+  };
+  static const Caches caches{floats(_SC_LEVEL1_DCACHE_SIZE, 32, 64), floats(_SC_LEVEL2_CACHE_SIZE, 256, 2048)};
+  return caches;
 }
 
 std::string_view name(Isa isa) {

@@ -25,10 +25,18 @@ using Dims = c10::SmallVector<int64_t, 5>;
 Isa best_isa();
 std::string_view name(Isa isa);
 
+/// The floats that the data caches of one core hold.
+struct Caches {
+  int64_t l1, l2;
+
+  static Caches of_this_cpu();
+};
+
 /// What a kernel is made for. It uses at most `threads` threads, and fewer when there is little work.
 struct Target {
   Isa isa = best_isa();
   int threads = 1;
+  Caches caches = Caches::of_this_cpu();
 };
 
 /// The memory of one call. Each pointer is aligned to its element only, and nothing past an operand may be touched.

@@ -2,23 +2,10 @@
 
 #include <cmath>
 
-#include "ops/formula.h"
 #include "ops/registry.h"
 
 namespace stillrun::ops {
 namespace {
-
-/// What is added to the scores: the mask itself, or -inf where a mask of bools is false.
-TensorView additive_mask(Call& call, const at::Tensor& mask) {
-  const TensorView view = call.builder.read(mask);
-  if (view.dtype != c10::kBool) {
-    return call.floats(mask);
-  }
-  Formula formula(call.builder, view.shape);
-  const Formula::Value value = formula.apply(
-      "where", {formula.load(view), formula.constant(0), formula.constant(-std::numeric_limits<float>::infinity())});
-  return formula.store_new(value, contiguous_spec(c10::kFloat, view.shape));
-}
 
 /// Eager's fused kernel lays out the result like the query. Its other path, for the rest, gives a contiguous one.
 bool eager_fuses(const Call& call) {
@@ -46,7 +33,7 @@ void scaled_dot_product_attention(Call& call) {
           "the key's heads do not match the query's");
 
   const bool causal = call["is_causal"].toBool();
-  TensorView mask;
+  TensorView mask, flags;
   if (!call["attn_mask"].isNone()) {
     const at::Tensor& given = call["attn_mask"].toTensor();
     require(!causal, "it has both a mask and is_causal");
@@ -54,7 +41,9 @@ void scaled_dot_product_attention(Call& call) {
     // Only then do both of eager's paths give one layout.
     require(rank == 4 || call.tensor(0).is_contiguous(),
             "it has a mask, and a query of 3 dimensions that is not contiguous");
-    mask = additive_mask(call, given).expand({q.shape[0], q.shape[1], q.shape[2], k.shape[2]});
+    const Shape scores{q.shape[0], q.shape[1], q.shape[2], k.shape[2]};
+    given.scalar_type() == c10::kBool ? flags = call.builder.read(given).expand(scores)
+                                      : mask = call.floats(given).expand(scores);
   }
   const float scale = call["scale"].isNone() ? static_cast<float>(1 / std::sqrt(static_cast<double>(q.shape[3])))
                                              : to_float(call["scale"].toScalar());
@@ -62,7 +51,8 @@ void scaled_dot_product_attention(Call& call) {
       dense_spec(c10::kFloat, {q.shape[0], q.shape[1], q.shape[2], v.shape[3]}, {0, 2, 1, 3}));
   Attention attention(scale);
   attention.causal = causal;
-  call.builder.emit(attention, {q, k, v, mask}, result);
+  attention.hiding = {.when = false, .fill = -std::numeric_limits<float>::infinity()};
+  call.builder.emit(attention, {q, k, v, mask, flags}, result);
   const TensorView value = rank == 3 ? result.select(0, 0) : result;
   eager_fuses(call) ? call.give(value, preserved_spec(spec_of(call.tensor(0)))) : call.give_contiguous(value);
 }

@@ -168,35 +168,6 @@ void join(Call& call, bool stacked) {
   call.give(whole, eager);
 }
 
-void pad(Call& call) {
-  require(!call.has("mode") || call["mode"].toStringRef() == "constant", "the padding mode is not 'constant'");
-  const at::Tensor& self = call.tensor(0);
-  const Dims amounts = call[1].toDimVector();
-  require(amounts.size() % 2 == 0 && std::ssize(amounts) <= 2 * self.dim(), kInvalid);
-  require(std::ranges::all_of(amounts, [](int64_t n) { return n >= 0; }), "some padding is negative");
-  require(std::ranges::any_of(amounts, [](int64_t n) { return n > 0; }), "all the padding is 0");
-  const TensorView source = call.builder.read(self);
-  Dims sizes = source.shape.dims();
-  for (size_t i = 0; i < amounts.size(); ++i) {
-    sizes[sizes.size() - 1 - i / 2] += amounts[i];
-  }
-  const TensorView number =
-      call.builder.trace.fold(to_tensor(call["value"].isNone() ? 0 : call["value"].toScalar(), source.dtype));
-  const TensorView whole =
-      call.builder.trace.allocate(dense_spec(source.dtype, sizes, memory_order(preserved_spec(source))));
-  TensorView inside = whole;
-  for (size_t i = 0; i < amounts.size(); i += 2) {
-    const int64_t axis = source.rank() - 1 - static_cast<int64_t>(i / 2);
-    for (const TensorView& border :
-         {inside.narrow(axis, 0, amounts[i]), inside.narrow(axis, amounts[i] + source.shape[axis], amounts[i + 1])}) {
-      call.builder.copy(number.expand(border.shape), border);
-    }
-    inside = inside.narrow(axis, amounts[i], source.shape[axis]);
-  }
-  call.builder.copy(source, inside);
-  call.give(whole, formatted(whole, self.suggest_memory_format()));
-}
-
 }  // namespace
 
 void add_copy_rules(Registry& registry) {
@@ -207,7 +178,6 @@ void add_copy_rules(Registry& registry) {
   registry.add({"fill_", "zero_"}, {Tier::Kernel, fill_});
   registry.add({"cat", "concat", "concatenate"}, {Tier::Kernel, [](Call& call) { join(call, /*stacked=*/false); }});
   registry.add({"stack"}, {Tier::Kernel, [](Call& call) { join(call, /*stacked=*/true); }});
-  registry.add({"pad", "constant_pad_nd"}, {Tier::Kernel, pad});
 }
 
 }  // namespace stillrun::ops

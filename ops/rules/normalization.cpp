@@ -2,8 +2,10 @@
 
 #include <ATen/ops/rsqrt.h>
 
+#include "ops/aten/rehearsal.h"
 #include "ops/formula.h"
 #include "ops/registry.h"
+#include "ops/steps/group_moments.h"
 
 namespace stillrun::ops {
 namespace {
@@ -53,11 +55,9 @@ void rms_norm(Call& call) {
 }
 
 /// With running statistics it is a scale and a shift per channel, which a product before it takes as its epilogue.
-void batch_norm(Call& call) {
-  const at::Tensor& input = call.tensor(0);
+TensorView by_running_statistics(Call& call) {
   const TensorView x = call.floats(call[0]);
   const double eps = call["eps"].toDouble();
-  require(!call["training"].toBool(), "it uses the batch's own statistics, as in training mode");
   require(x.rank() >= 2, "the input has no dimension for channels");
   require(eps > 0, "eps is not positive");
   Trace& trace = call.builder.trace;
@@ -76,10 +76,62 @@ void batch_norm(Call& call) {
   Dims sizes(x.rank() - 1, 1);
   sizes[0] = x.shape[1];
   const TensorView scaled = apply(call.builder, "mul", {x, trace.fold(scale.view(sizes))});
-  const TensorView result = apply(call.builder, "add", {scaled, trace.fold(shift.view(sizes))});
+  return apply(call.builder, "add", {scaled, trace.fold(shift.view(sizes))});
+}
+
+void batch_norm(Call& call) {
+  require(!call["training"].toBool(), "it uses the batch's own statistics, as in training mode");
+  const at::Tensor& input = call.tensor(0);
+  const TensorView result = by_running_statistics(call);
   input.is_contiguous() || input.suggest_memory_format() == c10::MemoryFormat::Contiguous
       ? call.give_contiguous(result)
-      : call.give(result, channels_last_spec(c10::kFloat, x.shape));
+      : call.give(result, channels_last_spec(c10::kFloat, result.shape));
+}
+
+/// One pass finds a factor and a shift for each channel of each sample, and applying those is pointwise.
+void normalize_groups(Call& call, int64_t groups) {
+  Builder& builder = call.builder;
+  TensorView x = call.floats(call[0]);
+  const TensorSpec eager = rehearse_layout(call);
+  require(x.rank() >= 2, kInvalid);
+  const int64_t samples = x.shape[0], channels = x.shape[1];
+  const Shape flat{samples, channels, x.numel() / samples / channels};
+  if (!x.is_unit(1) || !x.reshape(flat)) {
+    x = builder.copied(x, channels_last_spec(c10::kFloat, x.shape));
+  }
+  const TensorSpec spec = contiguous_spec(c10::kFloat, {samples, channels});
+  TensorView factor = builder.trace.allocate(spec), shift = builder.trace.allocate(spec);
+  builder.emit(Step(
+      GroupMoments(groups, call["eps"].toDouble()),
+      {x.reshape(flat).value(), call.per_channel(call["weight"], channels), call.per_channel(call["bias"], channels)},
+      {factor, shift}));
+  while (factor.rank() < x.rank()) {
+    factor = factor.insert(2);
+    shift = shift.insert(2);
+  }
+  Formula formula(builder, x.shape);
+  const Formula::Value value =
+      formula.apply("multiply_add", {formula.load(x), formula.load(factor), formula.load(shift)});
+  call.give(formula.store_new(value, channels_last_spec(c10::kFloat, x.shape)), eager);
+}
+
+void native_group_norm(Call& call) {
+  require(std::ranges::count(call.used.slice(1), true) == 0, "the model reads a result that serves the backward pass");
+  require(call.tensor(0).dim() >= 2 && call.tensor(0).size(1) == call["C"].toInt() && call["group"].toInt() > 0,
+          kInvalid);
+  normalize_groups(call, call["group"].toInt());
+  call.results.resize(call.used.size());
+}
+
+void instance_norm(Call& call) {
+  require(call.tensor(0).dim() > 2, kInvalid);
+  if (!call["use_input_stats"].toBool()) {
+    const TensorView result = by_running_statistics(call);
+    return call.give(result, rehearse_layout(call));
+  }
+  require(call["running_mean"].isNone() && call["running_var"].isNone(),
+          "it updates running statistics, as in training mode");
+  normalize_groups(call, call.tensor(0).size(1));
 }
 
 }  // namespace
@@ -90,6 +142,9 @@ void add_normalization_rules(Registry& registry) {
   registry.add({"layer_norm"}, {Tier::Kernel, [](Call& call) { normalize_rows(call, "standardize"); }});
   registry.add({"rms_norm"}, {Tier::Kernel, rms_norm});
   registry.add({"batch_norm"}, {Tier::Kernel, batch_norm});
+  registry.add({"group_norm"}, {Tier::Kernel, [](Call& call) { normalize_groups(call, call["num_groups"].toInt()); }});
+  registry.add({"native_group_norm"}, {Tier::Kernel, native_group_norm});
+  registry.add({"instance_norm"}, {Tier::Kernel, instance_norm});
 }
 
 }  // namespace stillrun::ops

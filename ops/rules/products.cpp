@@ -3,7 +3,9 @@
 #include <cmath>
 
 #include "ops/kernels/product/gemm.h"
+#include "ops/kernels/product/grouped_gemm.h"
 #include "ops/registry.h"
+#include "ops/steps/grouped_product.h"
 
 namespace stillrun::ops {
 namespace {
@@ -69,6 +71,31 @@ void add_product(Call& call, int64_t rank) {
   call.op.access[0].written ? call.give_in_place(result) : call.give_contiguous(result);
 }
 
+void grouped_product(Call& call) {
+  const TensorView rows = call.floats(call[0]), matrices = call.floats(call[1]);
+  require(rows.rank() == 2 && matrices.rank() == 3 && call["offs"].isTensor(),
+          "it does not group the rows of a matrix");
+  require(call["bias"].isNone() && call["out_dtype"].isNone(), "it has a bias or an out_dtype");
+  require(call.builder.is_constant(call.tensor(1)), "the weight is not a constant");
+  require(!call.blas_only, "the model was compiled with linear='blas'");
+  const TensorView ends = call.builder.read(call["offs"].toTensor());
+  require(rows.shape[1] == matrices.shape[1] && ends.dtype == c10::kInt && ends.shape == Shape{matrices.shape[0]},
+          kInvalid);
+  require(rows.shape[1] % 4 == 0 && matrices.shape[2] % 4 == 0, "a row is not a multiple of 16 bytes");
+  const TensorView result =
+      call.builder.trace.allocate(contiguous_spec(c10::kFloat, {rows.shape[0], matrices.shape[2]}));
+  call.builder.emit(GroupedProduct(), {call.builder.unit_along(rows, 1), matrices, call.builder.unit_along(ends, 0)},
+                    result);
+  call.give_contiguous(result);
+}
+
+std::optional<kernels::PanelLayout> panels_of_groups(const c10::FunctionSchema& /*schema*/, const Stack& /*arguments*/,
+                                                     size_t input, const at::Tensor& constant) {
+  const TensorSpec spec = spec_of(constant);
+  return input == 1 && spec.rank() == 3 ? std::optional(kernels::grouped_panels(spec.shape.dims(), spec.strides))
+                                        : std::nullopt;
+}
+
 template <size_t kInput, bool kTransposed>
 std::optional<kernels::PanelLayout> panels_at(const c10::FunctionSchema& /*schema*/, const Stack& /*arguments*/,
                                               size_t input, const at::Tensor& constant) {
@@ -119,6 +146,7 @@ void add_product_rules(Registry& registry) {
   registry.add({"mm"}, packing([](Call& call) { plain_product(call, 2); }, panels_at<1, false>));
   registry.add({"bmm"}, packing([](Call& call) { plain_product(call, 3); }, nullptr));
   registry.add({"matmul"}, packing(matmul, panels_at<1, false>));
+  registry.add({"_grouped_mm"}, packing(grouped_product, panels_of_groups));
   registry.add({"linear"}, packing(linear, panels_at<1, true>));
   registry.add({"addmm", "addmm_"}, packing([](Call& call) { add_product(call, 2); }, panels_at<2, false>));
   registry.add({"baddbmm", "baddbmm_"}, packing([](Call& call) { add_product(call, 3); }, nullptr));

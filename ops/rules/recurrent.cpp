@@ -13,8 +13,8 @@ struct Cell {
   TensorView h, c;  // [batch, width], overwritten by each trip. A GRU has no `c`.
 };
 
-/// Emits one trip, and gives the new `h`. `from_input` is [batch, gates * width].
-TensorView lstm_trip(Call& call, const Cell& cell, const TensorView& from_input) {
+/// Emits one trip, and gives the new `h` and `c`. `from_input` is [batch, gates * width].
+std::pair<TensorView, TensorView> lstm_trip(Call& call, const Cell& cell, const TensorView& from_input) {
   Builder& builder = call.builder;
   const int64_t width = cell.h.shape[1];
   const TensorView gates = emit_product(call, cell.h, cell.state_weight.transpose(0, 1), cell.state_bias, from_input);
@@ -23,9 +23,7 @@ TensorView lstm_trip(Call& call, const Cell& cell, const TensorView& from_input)
   };
   const TensorView kept = apply(builder, "mul", {gate("sigmoid", 1), cell.c});
   const TensorView c = apply(builder, "add", {kept, apply(builder, "mul", {gate("sigmoid", 0), gate("tanh", 2)})});
-  TensorView h = apply(builder, "mul", {gate("sigmoid", 3), apply(builder, "tanh", {c})});
-  builder.overwrite(c, cell.c);
-  return h;
+  return {apply(builder, "mul", {gate("sigmoid", 3), apply(builder, "tanh", {c})}), c};
 }
 
 TensorView gru_trip(Call& call, const Cell& cell, const TensorView& from_input) {
@@ -51,7 +49,11 @@ void scan(Call& call, const Cell& cell, const TensorView& input, const TensorVie
   };
   const TensorView from_input = emit_product(call, input, cell.input_weight.transpose(0, 1), cell.input_bias);
   call.builder.begin_loop(trips);
-  const TensorView h = (cell.c.present() ? lstm_trip : gru_trip)(call, cell, each(from_input));
+  const auto [h, c] = cell.c.present() ? lstm_trip(call, cell, each(from_input))
+                                       : std::pair(gru_trip(call, cell, each(from_input)), TensorView());
+  if (c.present()) {
+    call.builder.overwrite(c, cell.c);
+  }
   call.builder.overwrite(h, cell.h);
   call.builder.copy(h, each(output));
   call.builder.end_loop();
@@ -116,9 +118,38 @@ void recurrent(Call& call, bool is_lstm) {
   }
 }
 
+/// `nn.LSTMCell` and `nn.GRUCell`.
+void one_trip(Call& call, bool is_lstm) {
+  const c10::ArrayRef<c10::IValue> states = is_lstm ? call["hx"].toListRef() : c10::ArrayRef(call["hx"]);
+  require(states.size() == (is_lstm ? 2 : 1), kInvalid);
+  const TensorView input = call.floats(call[0]), h = call.floats(states[0]);
+  require(input.rank() == 2 && h.rank() == 2 && input.shape[0] == h.shape[0], kInvalid);
+  const int64_t columns = (is_lstm ? 4 : 3) * h.shape[1];
+  const Cell cell{call.floats(call["w_ih"]),
+                  call.floats(call["w_hh"]),
+                  call.per_channel(call["b_ih"], columns),
+                  call.per_channel(call["b_hh"], columns),
+                  h,
+                  is_lstm ? call.floats(states[1]) : TensorView()};
+  require(cell.input_weight.shape == Shape{columns, input.shape[1]} &&
+              cell.state_weight.shape == Shape{columns, h.shape[1]} && (!is_lstm || cell.c.shape == h.shape),
+          kInvalid);
+  require(std::ranges::all_of(states, [](const c10::IValue& state) { return state.toTensor().is_contiguous(); }),
+          "a state is not contiguous");
+
+  const TensorView from_input = emit_product(call, input, cell.input_weight.transpose(0, 1), cell.input_bias);
+  if (!is_lstm) {
+    return call.give_contiguous(gru_trip(call, cell, from_input));
+  }
+  const auto [new_h, new_c] = lstm_trip(call, cell, from_input);
+  call.give_contiguous(new_h);
+  call.give_contiguous(new_c);
+}
+
 std::optional<kernels::PanelLayout> panels(const c10::FunctionSchema& schema, const Stack& /*arguments*/, size_t input,
                                            const at::Tensor& constant) {
-  if (schema.arguments()[input].name() != "params" || constant.dim() != 2) {
+  const std::string& name = schema.arguments()[input].name();
+  if ((name != "params" && !name.starts_with("w_")) || constant.dim() != 2) {
     return std::nullopt;
   }
   return panels_of_matrix(TensorView{spec_of(constant)}.transpose(0, 1));
@@ -129,6 +160,8 @@ std::optional<kernels::PanelLayout> panels(const c10::FunctionSchema& schema, co
 void add_recurrent_rules(Registry& registry) {
   registry.add({"lstm"}, packing([](Call& call) { recurrent(call, /*is_lstm=*/true); }, panels));
   registry.add({"gru"}, packing([](Call& call) { recurrent(call, /*is_lstm=*/false); }, panels));
+  registry.add({"lstm_cell"}, packing([](Call& call) { one_trip(call, /*is_lstm=*/true); }, panels));
+  registry.add({"gru_cell"}, packing([](Call& call) { one_trip(call, /*is_lstm=*/false); }, panels));
 }
 
 }  // namespace stillrun::ops

@@ -25,14 +25,34 @@ class AtenKernel final : public kernels::Kernel {
         header = make_header(hollow_storage(specs_[i].span_bytes()), specs_[i]);
       }
       point_at(header, i < inputs_ ? operands.inputs[i] : operands.outputs[i - inputs_]);
-      stack[call_.positions[i]] = header;
+      if (i < call_.positions.size()) {
+        place(header, call_.positions[i], stack);
+      }
     }
     call_.op->callBoxed(stack);
+    for (size_t i = call_.positions.size(); i < specs_.size(); ++i) {
+      const at::Tensor &result = stack[i - inputs_].toTensor(), &output = operands.headers[first_header_ + i];
+      TORCH_CHECK(result.sizes() == output.sizes(), "stillrun: a bug in the planner. ", call_.op->operator_name(),
+                  " gave shape ", result.sizes(), ", where the plan has ", output.sizes());
+      output.copy_(result);
+    }
   }
 
   std::string_view name() const override { return "aten"; }
 
  private:
+  static void place(const at::Tensor& header, AtenCall::Position position, std::vector<c10::IValue>& stack) {
+    c10::IValue& argument = stack[position.argument];
+    if (position.item < 0) {
+      argument = header;
+      return;
+    }
+    if (argument.use_count() > 1) {  // It is still the list that all calls share.
+      argument = argument.toList().copy();
+    }
+    argument.toList().set(position.item, header);
+  }
+
   AtenCall call_;
   std::vector<TensorSpec> specs_;
   size_t inputs_, first_header_;
@@ -51,9 +71,14 @@ AtenCall::AtenCall(std::shared_ptr<const c10::OperatorHandle> op, std::vector<c1
 }
 
 bool AtenCall::operands_fit(const Step& step) const {
-  return positions.size() == step.inputs.size() + step.outputs.size() &&
-         arguments.size() == op->schema().arguments().size() &&
-         std::ranges::all_of(positions, [&](size_t i) { return i < arguments.size() && arguments[i].isNone(); }) &&
+  const auto is_vacant = [&](Position at) {
+    const c10::IValue& argument = arguments.at(at.argument);
+    return (at.item < 0 ? argument : argument.toListRef().at(at.item)).isNone();
+  };
+  const bool returns_results = positions.size() == step.inputs.size();
+  return (returns_results ? op->schema().returns().size() : positions.size() - step.inputs.size()) ==
+             step.outputs.size() &&
+         arguments.size() == op->schema().arguments().size() && std::ranges::all_of(positions, is_vacant) &&
          std::ranges::none_of(arguments, [](const c10::IValue& x) { return x.isList() && x.use_count() > 1; });
 }
 
@@ -67,7 +92,8 @@ void AtenCall::print(std::ostream& out) const {
 }
 
 kernels::KernelPtr AtenCall::lower(const Step& step, Lowering& lowering) const {
-  return std::make_unique<AtenKernel>(step, std::exchange(lowering.headers, lowering.headers + positions.size()));
+  const size_t headers = step.inputs.size() + step.outputs.size();
+  return std::make_unique<AtenKernel>(step, std::exchange(lowering.headers, lowering.headers + headers));
 }
 
 }  // namespace stillrun::ops

@@ -8,15 +8,19 @@
 namespace stillrun::ops {
 
 bool Attention::operands_fit(const Step& step) const {
-  if (!step.has_inputs(kMask + 1) ||
-      !std::ranges::all_of(step.views(), [](const TensorView* view) { return view->holds_floats(4); })) {
+  if (!step.has_inputs(kFlags + 1) || !std::ranges::all_of(step.views(), [&](const TensorView* view) {
+        return view->rank() == 4 && view->dtype == (view == &step.inputs[kFlags] ? c10::kBool : c10::kFloat);
+      })) {
     return false;
   }
   const Shape& q = step.inputs[kQuery].shape;
   const Shape& v = step.inputs[kValue].shape;
+  const auto is_by_key = [&](const TensorView& view) {
+    return !view.present() || view.shape == Shape{q[0], q[1], q[2], v[2]};
+  };
   return v[0] == q[0] && q[1] % v[1] == 0 && step.inputs[kKey].shape == Shape{v[0], v[1], v[2], q[3]} &&
-         step.outputs[0].shape == Shape{q[0], q[1], q[2], v[3]} &&
-         (!step.inputs[kMask].present() || step.inputs[kMask].shape == Shape{q[0], q[1], q[2], v[2]});
+         step.outputs[0].shape == Shape{q[0], q[1], q[2], v[3]} && is_by_key(step.inputs[kMask]) &&
+         is_by_key(step.inputs[kFlags]);
 }
 
 bool Attention::strides_fit(const Step& step) const {
@@ -42,9 +46,11 @@ kernels::KernelPtr Attention::lower(const Step& step, Lowering& lowering) const 
                                         .k_strides = key.strides,
                                         .v_strides = step.inputs[kValue].strides,
                                         .mask_strides = step.inputs[kMask].strides,
+                                        .flag_strides = step.inputs[kFlags].strides,
                                         .out_strides = out.strides,
                                         .scale = scale,
                                         .has_mask = step.inputs[kMask].present(),
+                                        .hiding = step.inputs[kFlags].present() ? std::optional(hiding) : std::nullopt,
                                         .causal = causal,
                                         .blind_gives_nan = blind_gives_nan},
                      lowering.target);

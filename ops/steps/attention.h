@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/kernels/attention/attention_loops.h"
 #include "ops/step.h"
 
 namespace stillrun::ops {
@@ -8,8 +9,8 @@ namespace stillrun::ops {
 struct Attention final : Work {
   static constexpr char kKind[] = "attention";
 
-  /// The mask may be absent. It is added to the scores.
-  enum Input : uint8_t { kQuery, kKey, kValue, kMask };
+  /// The mask is added to the scores, and the flags say where `hiding` applies. Either may be absent.
+  enum Input : uint8_t { kQuery, kKey, kValue, kMask, kFlags };
 
   explicit Attention(float scale) : Work(kKind), scale(scale) {}
 
@@ -20,6 +21,7 @@ struct Attention final : Work {
   kernels::KernelPtr lower(const Step& step, Lowering& lowering) const override;
 
   float scale;
+  kernels::Hiding hiding{};
   bool causal = false;
   bool blind_gives_nan = false;  ///< For a query that sees no key, as `softmax` does.
 };

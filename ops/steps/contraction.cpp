@@ -25,7 +25,7 @@ bool Contraction::strides_fit(const Step& step) const {
 }
 
 void Contraction::print(std::ostream& out) const {
-  out << " alpha=" << epilogue.alpha << " beta=" << epilogue.beta;
+  out << " alpha=" << epilogue.alpha << " beta=" << epilogue.beta << (epilogue.gates ? " gates" : "");
   if (epilogue.activation.op) {
     out << " activation=" << epilogue.activation.op->name;
   }
@@ -36,7 +36,8 @@ kernels::Epilogue Contraction::lower_epilogue(const Step& step) const {
           .has_addend = step.inputs[kAddend].present(),
           .beta = static_cast<float>(epilogue.beta),
           .addend_strides = step.inputs[kAddend].strides,
-          .activation = epilogue.activation};
+          .activation = epilogue.activation,
+          .gates = epilogue.gates};
 }
 
 }  // namespace stillrun::ops

@@ -8,10 +8,14 @@ namespace stillrun::ops {
 /// The inputs of a contraction. The last three may be absent; the addend has the output's shape.
 enum ContractionInput : uint8_t { kLeft, kRight, kScale, kBias, kAddend };
 
-/// `activation(alpha * sum * scale + bias + beta * addend)`.
+/// `activation(alpha * sum * scale + bias + beta * addend)`. With `gates`, the addend multiplies instead.
 struct Epilogue {
   double alpha = 1, beta = 1;
   kernels::Activation activation;
+  bool gates = false;
+
+  /// Whether a later scaling or sum can still join it.
+  bool is_linear() const { return !activation.op && !gates; }
 };
 
 /// What products and convolutions have in common: sums of products, and then an epilogue.

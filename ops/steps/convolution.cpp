@@ -11,13 +11,13 @@ bool Convolution::operands_fit(const Step& step) const {
 }
 
 void Convolution::print(std::ostream& out) const {
-  Contraction::print(out << sliding << " groups=" << groups);
+  Contraction::print(out << sliding << " groups=" << groups << (transposed ? " transposed" : ""));
 }
 
 kernels::KernelPtr Convolution::lower(const Step& step, Lowering& lowering) const {
-  return make_kernel(
-      kernels::Convolution{sliding.window(step), groups, step.inputs[kRight].strides, lower_epilogue(step)},
-      lowering.target);
+  return make_kernel(kernels::Convolution{sliding.window(step), groups, step.inputs[kRight].strides,
+                                          lower_epilogue(step), transposed, lowering.allows_winograd},
+                     lowering.target);
 }
 
 }  // namespace stillrun::ops

@@ -19,6 +19,7 @@ struct Convolution final : Contraction {
 
   Sliding sliding;
   int64_t groups;
+  bool transposed = false;  ///< The filters have the usual axes all the same, outputs first.
 };
 
 }  // namespace stillrun::ops

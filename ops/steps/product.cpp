@@ -16,7 +16,7 @@ bool Product::operands_fit(const Step& step) const {
   const int64_t depth = step.inputs[kLeft].shape[-1];
   return step.inputs[kLeft].shape == out.narrow(-1, 0, depth).shape &&
          step.inputs[kRight].shape == out.narrow(-2, 0, depth).shape &&
-         (blas ? !epilogue.activation.op && !step.inputs[kScale].present() : out.dtype == c10::kFloat);
+         (blas ? epilogue.is_linear() && !step.inputs[kScale].present() : out.dtype == c10::kFloat);
 }
 
 bool Product::strides_fit(const Step& step) const {

@@ -1,8 +1,8 @@
 #include "runtime/exec/arena.h"
 
-#include <c10/core/CPUAllocator.h>
-
 #include <algorithm>
+
+#include "runtime/pages.h"
 
 namespace stillrun {
 namespace {
@@ -15,7 +15,7 @@ constexpr std::byte kGuard{0xA5};
 void Arena::grow(size_t bytes) {
   memory_.clear();
   capacity_ = 0;
-  memory_ = c10::GetCPUAllocator()->allocate(bytes);
+  memory_ = allocate_pages(bytes);
   capacity_ = bytes;
 }
 

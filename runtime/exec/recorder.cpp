@@ -79,6 +79,7 @@ void Recorder::add_nodes(const Plan& plan) {
     }
     const Plan::Description& description = plan.descriptions[i];
     step.kernel = node.kernel->name();
+    step.reason = description.why_in_aten;
     step.output = names[node.first_output] + " " + describe(description.output.first, description.output.second);
     for (const auto& [dtype, shape] : description.inputs) {
       step.inputs.push_back(describe(dtype, shape));

@@ -25,6 +25,7 @@ TensorView unbroadcast(TensorView view) {
 
 Plan::Description describe(const Step& step) {
   Plan::Description description{step.operators, {}, {step.outputs[0].dtype, step.outputs[0].shape}};
+  description.why_in_aten = step.work->why_in_aten();
   for (const TensorView& view : step.inputs) {
     if (view.present()) {
       description.inputs.emplace_back(view.dtype, unbroadcast(view).shape);
@@ -35,11 +36,11 @@ Plan::Description describe(const Step& step) {
 
 class Assembler {
  public:
-  Assembler(const ops::Trace& trace, const Boundary& boundary, WeightStore& weights, Plan& plan)
+  Assembler(const ops::Trace& trace, const Boundary& boundary, const Options& options, WeightStore& weights, Plan& plan)
       : trace_(trace),
         weights_(weights),
         plan_(plan),
-        lowering_{trace, {.threads = plan.signature.threads}, is_held_in_panels_},
+        lowering_{trace, {.threads = plan.signature.threads}, is_held_in_panels_, options.winograd},
         bases_(trace.buffers.size(), kUnseen) {
     for (uint32_t i = 0; i < boundary.size(); ++i) {
       bases_[boundary[i]] = i;
@@ -199,8 +200,9 @@ class Assembler {
 
 }  // namespace
 
-void assemble(const ops::Trace& trace, const Boundary& boundary, WeightStore& weights, Plan& plan) {
-  Assembler(trace, boundary, weights, plan).run();
+void assemble(const ops::Trace& trace, const Boundary& boundary, const Options& options, WeightStore& weights,
+              Plan& plan) {
+  Assembler(trace, boundary, options, weights, plan).run();
 }
 
 }  // namespace stillrun

@@ -3,10 +3,12 @@
 #include "ops/trace.h"
 #include "runtime/plan/environment.h"
 #include "runtime/weights/store.h"
+#include "stillrun/options.h"
 
 namespace stillrun {
 
 /// Gives the plan a node for each step, its value table and its arena layout.
-void assemble(const ops::Trace& trace, const Boundary& boundary, WeightStore& weights, Plan& plan);
+void assemble(const ops::Trace& trace, const Boundary& boundary, const Options& options, WeightStore& weights,
+              Plan& plan);
 
 }  // namespace stillrun

@@ -65,6 +65,7 @@ struct Plan {
     c10::SmallVector<const ops::Operator*, 4> operators;
     c10::SmallVector<Operand, 3> inputs;
     Operand output;
+    std::string why_in_aten;
   };
 
   Signature signature;

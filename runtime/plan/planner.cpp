@@ -29,7 +29,7 @@ std::shared_ptr<const Plan> try_plan(const Code& code, Position start, const c10
   }
   optimize(trace, options);
   environment.record_sharing();
-  assemble(trace, boundary, weights, *plan);
+  assemble(trace, boundary, options, weights, *plan);
   for (const Results::Item& item : plan->results.items) {
     weights.keep(item.value);  // The fallback reads the weights that a plan hands on.
   }

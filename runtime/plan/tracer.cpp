@@ -2,7 +2,7 @@
 
 #include <ATen/core/class_type.h>
 
-#include "ops/call.h"
+#include "ops/aten/rehearsal.h"
 
 namespace stillrun {
 namespace {
@@ -193,19 +193,28 @@ bool Tracer::apply(const Instruction& instruction, ops::Stack& stack) {
   if (!op.rule) {
     return decline(kNoRule);
   }
-  for (const c10::IValue& value : stack) {
-    for_each_tensor(value, [&](const at::Tensor& tensor) {
-      if (!op.packs || tensor.dim() < 2) {
-        weights_.keep(tensor);
-      }
-    });
-  }
+  const auto keep_weights = [&](bool even_packed) {
+    for (const c10::IValue& value : stack) {
+      for_each_tensor(value, [&](const at::Tensor& tensor) {
+        if (even_packed || tensor.dim() < 2) {
+          weights_.keep(tensor);
+        }
+      });
+    }
+  };
+  keep_weights(!op.packs);
   c10::SmallVector<bool, 4> used;
   for (const ValueId id : instruction.outputs) {
     used.push_back(code_.registers[id].read);
   }
   ops::Call call{op, builder_, stack, used, blas_only_};
-  op.rule(call);
+  if (!op.has_static_shapes) {
+    op.rule(call);
+  } else if (std::optional<std::string> reason = builder_.attempt([&] { op.rule(call); })) {
+    keep_weights(/*even_packed=*/true);
+    call.results.clear();
+    ops::call_within_plan(call, reason->substr(0, reason->find('\n')));
+  }
   stack = std::move(call.results);
   return true;
 }

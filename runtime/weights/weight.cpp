@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "ops/tensor/header.h"
+#include "runtime/pages.h"
 
 namespace stillrun {
 namespace {
@@ -16,8 +17,12 @@ std::string_view bytes_of(const c10::Storage& storage) {
   return {static_cast<const char*>(storage.data()), storage.nbytes()};
 }
 
+c10::Storage allocate_form(size_t bytes) {
+  return {c10::Storage::use_byte_size_t(), bytes, allocate_pages(bytes)};
+}
+
 c10::Storage packed_part(const Placement& part, const float* plain) {
-  c10::Storage packed = allocate_storage(part.layout.packed_floats() * sizeof(float));
+  c10::Storage packed = allocate_form(part.layout.packed_floats() * sizeof(float));
   pack(part.layout, plain + part.offset, floats_of(packed));
   return packed;
 }
@@ -86,7 +91,7 @@ c10::Storage Weight::derived(int64_t offset, const kernels::Kernel& kernel) {
   const auto key = std::pair(offset, packing.derived_format);
   if (!derived_.contains(key)) {
     const auto tidy = c10::make_scope_exit([&] { drop_plain_if_unneeded(); });
-    const c10::Storage form = allocate_storage(packing.derived_bytes);
+    const c10::Storage form = allocate_form(packing.derived_bytes);
     kernel.derive(from_panels ? floats_of(from_panels) : plain_floats() + offset, floats_of(form));
     derived_.emplace(key, form);
   }

@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from eager import check, kernels, plan_of, randn
+import stillrun
+from eager import check, define, kernels, plan_of, randn
 
 HEADS = [(2, 3, 11, 14)] * 3, [(1, 2, 5, 8), (1, 2, 19, 8), (1, 2, 19, 8)]
 
@@ -49,15 +50,58 @@ def test_groups_of_heads_share_their_keys():
     assert "attention" in kernels(plan_of(model, [(1, 6, 5, 8), (1, 2, 9, 8), (1, 2, 9, 8)], HEADS[0]))
 
 
-def test_spelled_out_attention_is_two_products_and_one_pass_at_most():
-    def model(q, k, v, hidden):
-        scores = q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))
-        return scores.masked_fill(hidden, float("-inf")).softmax(-1) @ v
+FILLS = [
+    "scores.masked_fill(hidden, float('-inf'))",
+    "scores.masked_fill(hidden, -1e4)",
+    "scores.masked_fill(hidden, 0.5)",
+    "torch.where(hidden, -1e9, scores)",
+    "torch.where(~hidden, scores, -3.4e38)",
+]
 
-    calls = [(*randn(*[(2, 3, n, 14)] * 3), torch.ones(n, n).triu(1).bool()) for n in (11, 4, 11)]
-    report = check(model, calls, debug=True).explain(*calls[0])
-    assert len(report.steps) <= 3
-    assert set(kernels(report)) <= {"attention", "gemm", "blas", "elementwise"}
+
+def with_fill(fill):
+    return define(
+        "def forward(q: Tensor, k: Tensor, v: Tensor, hidden: Tensor):\n"
+        "    scores = q @ k.transpose(-2, -1) / 4\n"
+        f"    return {fill}.softmax(-1) @ v"
+    )
+
+
+def hidden_keys(kind, length):
+    """Each has a query that sees nothing."""
+    distance = torch.arange(length)[:, None] - torch.arange(length)
+    hidden = {"causal": distance < 0, "sliding": distance.abs() > 40, "padding": distance[:1].repeat(length, 1) < -70}[
+        kind
+    ]
+    hidden[length // 2] = True
+    return hidden
+
+
+@pytest.mark.parametrize("fill", FILLS)
+@pytest.mark.parametrize("kind", ["causal", "sliding", "padding"])
+def test_spelled_out_attention_with_a_fill_is_one_kernel(fill, kind):
+    calls = [(*randn(*[(1, 2, n, 14)] * 3), hidden_keys(kind, n)) for n in (700, 11, 150)]
+    steps = check(with_fill(fill), calls, debug=True).explain(*calls[0]).steps
+    assert steps[-1].kernel == "attention" and len(steps) == 1 + ("~" in fill)
+
+
+def test_attention_with_a_fill_takes_memory_linear_in_the_length():
+    fast = stillrun.compile(with_fill(FILLS[0])[0])
+    short, long = (
+        fast.explain(*randn(*[(1, 1, n, 16)] * 3), hidden_keys("causal", n)).arena_bytes for n in (600, 6000)
+    )
+    assert long <= 10 * short
+
+
+@pytest.mark.parametrize("boolean", [False, True])
+def test_keys_that_a_mask_hides_are_not_read(boolean):
+    q, k, v = randn(*[(1, 2, 600, 16)] * 3)
+    seen = (torch.arange(600) < 200)[None]
+    mask = seen if boolean else torch.zeros(1, 600).masked_fill(~seen, torch.finfo().min)
+    expected = F.scaled_dot_product_attention(q, k, v, mask)
+    v[:, :, 256:] = math.nan
+    source = "def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor):\n    return F.scaled_dot_product_attention(q, k, v, mask)"
+    torch.testing.assert_close(stillrun.compile(define(source)[0])(q, k, v, mask), expected)
 
 
 def with_added_mask(q, k, v, mask):
@@ -75,3 +119,12 @@ def test_spelled_out_attention_with_an_added_mask_is_one_kernel(batch):
 def test_spelled_out_attention_takes_memory_linear_in_the_length():
     short, long = (plan_of(with_added_mask, [*[(1, 2, n, 16)] * 3, (n,)]).arena_bytes for n in (100, 1000))
     assert long <= 10 * short
+
+
+def test_a_rotary_embedding_is_one_pass_in_two_halves():
+    def model(x, cos, sin):
+        first, second = x.transpose(1, 2).chunk(2, -1)
+        return x.transpose(1, 2) * cos + torch.cat([-second, first], -1) * sin
+
+    report = plan_of(model, [(2, 7, 3, 12), (7, 12), (7, 12)], [(1, 1, 2, 5), (1, 5), (1, 5)], debug=True)
+    assert kernels(report) == ["elementwise"] * 2 and all(step.output.endswith("6]") for step in report.steps)

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch import nn
 
+import stillrun
 from eager import check, kernels, plan_of
 
-CONVOLUTIONS = {"convolution", "depthwise", "winograd", "packed_gemm"}
+CONVOLUTIONS = {"convolution", "convolution_in_parts", "depthwise", "winograd", "packed_gemm"}
 
 
 def trained(norm):
@@ -50,6 +51,74 @@ def test_batch_norm_runs_inside_the_convolution():
 
 def test_a_filter_for_each_channel_takes_the_depthwise_kernel():
     assert "depthwise" in kernels(plan_of(nn.Conv2d(24, 24, 3, padding=1, groups=24), [(1, 24, 9, 9)], [(2, 24, 3, 5)]))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"kernel_size": 2, "stride": 2},
+        {"kernel_size": 4, "stride": 2, "padding": 1, "bias": False},
+        {"kernel_size": 3, "stride": 3, "dilation": 2, "padding": 2, "output_padding": 2},
+        {"kernel_size": 2, "stride": 4, "dilation": 2},
+        {"kernel_size": 3},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("layer", "sides"), [(nn.ConvTranspose1d, [(9,), (2,)]), (nn.ConvTranspose2d, [(7, 5), (2, 9)])]
+)
+def test_a_transposed_convolution_and_its_activation_are_one_kernel(layer, sides, settings):
+    model = nn.Sequential(layer(6, 19, **settings), nn.ReLU())
+    [step] = convolutions(plan_of(model, [(2, 6, *sides[0])], [(1, 6, *sides[1])], debug=True))
+    assert step.kernel == "convolution_in_parts" and "aten::relu" in step.ops
+
+
+@pytest.mark.parametrize("settings", [*SETTINGS[:-1], {"kernel_size": (1, 3, 3), "padding": (2, 1, 0)}], ids=str)
+def test_a_convolution_of_volumes_and_its_activation_are_one_kernel(settings):
+    model = nn.Sequential(nn.Conv3d(6, 18, **settings), trained(nn.BatchNorm3d(18)), nn.ReLU())
+    [step] = convolutions(plan_of(model, [(2, 6, 7, 5, 6)], [(1, 6, 3, 4, 9)], debug=True))
+    assert "aten::relu" in step.ops
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool3d(2),
+        nn.MaxPool3d(3, (1, 2, 2), 1, ceil_mode=True),
+        nn.AvgPool3d(3, 2, 1),
+        nn.AvgPool3d((2, 1, 3), padding=(1, 0, 1), count_include_pad=False, ceil_mode=True),
+        nn.AdaptiveAvgPool3d((1, 2, 3)),
+    ],
+    ids=str,
+)
+def test_volumes_are_pooled_by_our_kernel(pool):
+    assert set(kernels(plan_of(pool, [(2, 5, 7, 6, 9)], [(1, 5, 3, 4, 3)], debug=True))) == {"copy", "pool"}
+
+
+@pytest.mark.parametrize("dilation", [6, 12, 24])
+def test_taps_in_the_padding_are_left_out(dilation):
+    model = nn.Conv2d(20, 24, 3, padding=dilation, dilation=dilation)
+    assert "convolution_in_parts" in kernels(plan_of(model, [(1, 20, 16, 16)], [(2, 20, 5, 40)], debug=True))
+
+
+@pytest.mark.parametrize("fill", [1e6, 1e9, 1e20])
+@pytest.mark.parametrize("channels", [slice(None), slice(1)])
+def test_a_huge_pixel_changes_no_output_outside_its_field(fill, channels):
+    model, x = nn.Conv2d(32, 32, 3, padding=1).eval(), torch.randn(1, 32, 30, 31)
+    x[0, channels, 13, 13] = x[0, channels, 29, 30] = fill
+    fast = stillrun.compile(model)
+    assert "winograd" in kernels(fast.explain(x))
+    expected = model(x).detach()
+    ordinary = expected.abs().amax(1, keepdim=True).expand_as(expected) < 10
+    torch.testing.assert_close(fast(x)[ordinary], expected[ordinary], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_winograd_can_be_turned_off_and_stays_so_in_a_file(packed, tmp_path):
+    x = torch.randn(1, 64, 30, 30)
+    check(nn.Conv2d(64, 64, 3), [(x,)], winograd=False).save(tmp_path / "model", packed=packed)
+    assert "convolution" in kernels(stillrun.load(tmp_path / "model").explain(x))
+    assert "winograd" in kernels(stillrun.load(tmp_path / "model", winograd=True).explain(x))
 
 
 def test_wide_three_by_three_filters_take_winograd():

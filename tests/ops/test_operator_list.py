@@ -27,7 +27,8 @@ def test_the_page_is_current(capsys):
         ("sum", "1", "kernel"),
         ("sin", "", "aten"),
         ("cumsum", "1", "aten"),
-        ("flip", "[0]", "fallback"),
+        ("cumprod", "1", "aten"),
+        ("nonzero", "", "fallback"),
     ],
 )
 def test_an_operator_runs_in_its_tier(name, arguments, tier):

@@ -97,8 +97,9 @@ def test_each_overload_raises_just_what_the_operator_raises(letter, record_prope
             if not any(isinstance(arg, torch.Tensor | list) for arg in args) and {0, 1 + 2j} & set(args):
                 continue  # TorchScript's own arithmetic on these may end the process, or give no result.
             count += 1
-            with torch.jit.optimized_execution(False):
-                want = outcome(function, replicate(args), 0)
+            copies = replicate(args)
+            with torch.jit.optimized_execution(False), torch.inference_mode():  # Autograd words a few errors itself.
+                want = outcome(function, copies, 0)
             got = outcome(fast, replicate(args), 0)
             is_same = isinstance(got, Raised) == isinstance(want, Raised)
             if not is_same or (isinstance(got, Raised) and got.message.partition(": ")[2][:40] not in want.message):

@@ -4,13 +4,12 @@ import pytest
 from torch import nn
 
 from eager import check, define, randn
-from stillrun import _torchscript as jit
 
 
 def reasons(model, *shapes):
     arguments = randn(*shapes)
     report = check(model, [arguments]).explain(*arguments)
-    return [step.reason for step in report.steps if step.kernel == "fallback"]
+    return [step.reason for step in report.steps if step.reason]
 
 
 @pytest.mark.parametrize(
@@ -23,10 +22,7 @@ def reasons(model, *shapes):
         ("torch.cat([x, x.double()])", "the tensors differ in dtype"),
         ("x.max(1)[1]", "the model reads the indices"),
         ("torch.linalg.vector_norm(x, 1)", "the order of the norm is not given as 2"),
-        (
-            "x.index_select(0, x.flatten(1).argmax(0))",
-            "the positions depend on the data, not on shapes and constants alone",
-        ),
+        ("x[x > 0]", "the shape of its result depends on the data"),
         ("torch.dropout(x, 0.5, True)", "it drops elements at random, as in training mode"),
         ("torch.atan2(x, x.transpose(2, 3))", "it runs in ATen, and an operand is not contiguous"),
         ("F.scaled_dot_product_attention(x, x, x, None, 0.5)", "dropout_p is not 0"),
@@ -45,20 +41,13 @@ def test_an_operator_names_its_obstacle(expression, reason):
 @pytest.mark.parametrize(
     ("module", "reason"),
     [
-        (nn.ReflectionPad2d(1), "the padding mode is not 'constant'"),
         (nn.ZeroPad2d(-1), "some padding is negative"),
-        (nn.AdaptiveAvgPool2d(3), "the output's size does not divide the input's"),
+        (nn.ConvTranspose2d(3, 3, 2, groups=3), "it is transposed, and has three dimensions or groups"),
         (nn.AvgPool2d(2, divisor_override=3), "it has a divisor_override"),
-        (nn.AvgPool2d(3, ceil_mode=True), "it has both ceil_mode and count_include_pad"),
+        (nn.AvgPool2d(3, 2, 1, ceil_mode=True), "it has padding, ceil_mode and count_include_pad"),
         (nn.BatchNorm2d(3, track_running_stats=False), "it uses the batch's own statistics, as in training mode"),
     ],
     ids=lambda value: type(value).__name__ if isinstance(value, nn.Module) else "",
 )
 def test_a_module_names_the_option_that_has_no_kernel(module, reason):
     assert reasons(module, (2, 3, 4, 4)) == [reason]
-
-
-def test_a_traced_transposed_convolution_says_so():
-    module = nn.ConvTranspose2d(3, 2, 2).eval()
-    traced = jit.trace(module, randn((2, 3, 4, 4)))
-    assert reasons((traced, module), (2, 3, 4, 4)) == ["it is a transposed convolution"]

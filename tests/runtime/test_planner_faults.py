@@ -28,7 +28,7 @@ def test_an_index_sees_its_list_of_positions_as_it_was():
         positions[0] = torch.arange(2) + 2
         return first, torch.ops.aten.index(x, positions)
 
-    assert kernels(check(pick, [randn((4, 3))]).explain(*randn((4, 3)))) == ["aten", "aten"]
+    assert kernels(check(pick, [randn((4, 3))]).explain(*randn((4, 3)))) == ["index", "index"]
 
 
 @pytest.mark.parametrize("linear", ["auto", "blas"])

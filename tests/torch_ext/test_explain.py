@@ -90,7 +90,7 @@ def test_blocks_that_are_live_together_lie_apart_within_the_arena():
 
 
 def test_profile_finds_the_heavy_step_and_changes_nothing():
-    fast = stillrun.compile(nn.Sequential(mlp(4, 1024, 1024, 1), nn.ReflectionPad1d(0)).eval())
+    fast = stillrun.compile(nn.Sequential(mlp(4, 1024, 1024, 1), nn.BatchNorm1d(1, track_running_stats=False)).eval())
     x = torch.ones(32, 4)
     report = fast.profile(x)
     assert [step.kernel for step in report.steps] == kernels(fast.explain(x))

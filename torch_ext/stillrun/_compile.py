@@ -17,6 +17,7 @@ from stillrun._originals import is_plain_module
 
 class Options(TypedDict, total=False):
     linear: Literal["auto", "blas"]
+    winograd: bool
     debug: bool
     max_plans: int
     max_plan_bytes: int
@@ -46,9 +47,9 @@ def compile(
 
     The result has its own copy of the weights, so later edits to the original do not reach it.
 
-    `linear="blas"` sends every matrix product to ATen's BLAS. `debug=True` poisons dead memory and checks guards
-    between values, which is slow. `max_plans`, `max_plan_bytes` and `max_idle_arena_bytes` cap what is kept between
-    calls.
+    `linear="blas"` sends every matrix product to ATen's BLAS, and `winograd=False` keeps convolutions direct.
+    `debug=True` poisons dead memory and checks guards between values, which is slow. `max_plans`, `max_plan_bytes` and
+    `max_idle_arena_bytes` cap what is kept between calls.
     """
     settings = settings_of(options)
     if isinstance(model, Model):

@@ -1,53 +1,66 @@
 #include "ops/kernels/attention/attention.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "ops/kernels/attention/attention_loops.h"
 #include "ops/kernels/integers.h"
 #include "ops/kernels/parallel.h"
 #include "ops/kernels/product/dot.h"
+#include "ops/kernels/product/strips.h"
 
 namespace stillrun::kernels {
 namespace {
 
 constexpr Finish kPlainStore;
 
-// The scores of a block of queries take half of L1, unless one strip of them is already larger.
-constexpr int64_t kScoreFloats = 4096;
+// The scores of a group of queries for so many keys take up to half of L1.
+constexpr int64_t kBlockKeys = 512;
 
-// Rows of `v` that span more than L1 would collide in it.
-constexpr int64_t kInPlaceFloats = 8192;
+// So many groups pass over a block of keys and values while it is in L2.
+constexpr int64_t kBlockGroups = 32;
 
-/// The right operand of a product, as the tiles read it.
-struct Panels {
-  const float* data;
-  int64_t step, stride;
-};
+// With fewer keys, looking for hidden ones costs more than it saves.
+constexpr int64_t kFewestSkippingKeys = 128;
 
-/// For each head, packs the keys once, and then takes a block of queries at a time through scores, softmax and values.
+// A score this low is usually so far below its row's greatest that its weight is 0.
+constexpr float kHidingFill = -1e3F;
+
+/// For each head, packs the keys once. Each group of queries then takes them a block at a time through scores, weights
+/// and values, with a running softmax.
 class AttentionKernel final : public Kernel {
  public:
   AttentionKernel(const Attention& work, Target target)
       : work_(work),
         tiles_(loops_for<TileLoops>(target.isa)),
         dots_(loops_for<DotLoops>(target.isa).dots),
-        softmax_(loops_for<AttentionLoops>(target.isa).softmax),
+        loops_(loops_for<AttentionLoops>(target.isa)),
         // One or two queries, as in decoding, do not repay transposing the keys.
         packs_keys_(work.queries * work.heads_per_key > 2),
+        // Rows of `v` that span more than L1 would collide in it.
         packs_values_(work.value_depth % tiles_.lanes != 0 ||
-                      (work.queries > kTileRows && work.keys * work.v_strides[2] > kInPlaceFloats)),
-        block_queries_(std::min(work.queries, even_piece(work.queries, kScoreFloats / work.keys, kTileRows))),
+                      (work.queries > kTileRows && work.keys * work.v_strides[2] > target.caches.l1)),
+        skips_(work.keys >= kFewestSkippingKeys && (work.hiding ? work.hiding->fill <= kHidingFill : work.has_mask)),
+        block_keys_(even_piece(work.keys, kBlockKeys, work.keys > kBlockKeys ? 4 * kPanelColumns : kPanelColumns)),
+        group_queries_(
+            lesser(work.queries,
+                   even_piece(work.queries, target.caches.l1 / 2 / block_keys_ / kTileRows * kTileRows, kTileRows))),
+        block_queries_(
+            even_piece(work.queries, group_queries_ * (work.keys > block_keys_ ? kBlockGroups : 1), group_queries_)),
         blocks_per_head_(ceil_div(work.queries, block_queries_)),
-        key_floats_(packs_keys_ ? round_up(round_up(work.keys, kPanelColumns) * work.depth, kLineFloats) : 0),
-        value_floats_(packs_values_ ? round_up(round_up(work.value_depth, kPanelColumns) * work.keys, kLineFloats) : 0),
-        task_floats_(key_floats_ + value_floats_ + block_queries_ * round_up(work.keys, kLineFloats)) {
+        sum_stride_(round_up(work.value_depth, tiles_.lanes)),
+        key_floats_(packs_keys_ ? round_up(work.keys, kPanelColumns) * work.depth : 0),
+        value_floats_(packs_values_ ? round_up(work.value_depth, kPanelColumns) * work.keys : 0),
+        task_floats_(key_floats_ + value_floats_ + group_queries_ * block_keys_ +
+                     round_up(block_queries_ * (sum_stride_ + 2), kLineFloats)) {
     const auto rows = static_cast<double>(work.batch * work.heads * work.queries);
     const auto cycles_per_row = ceil_div(work.keys, tiles_.lanes) * ((work.depth + work.value_depth) / 2 + 16);
     tasks_ = task_count(target, blocks(), rows * static_cast<double>(cycles_per_row));
   }
 
   std::string_view name() const override { return "attention"; }
+
   size_t scratch_bytes() const override { return tasks_ * task_floats_ * sizeof(float); }
 
   void run(const Operands& operands) const override {
@@ -57,107 +70,146 @@ class AttentionKernel final : public Kernel {
   }
 
  private:
+  /// Some queries of one head, and all that they read and write.
+  struct Block {
+    int64_t query, queries;
+    const float *q, *k;
+    PanelView keys, values;
+    Masks masks;
+    float* scores;
+    Running running;
+  };
+
   int64_t blocks() const { return work_.batch * work_.heads * blocks_per_head_; }
 
   void run_blocks(const Operands& operands, int64_t begin, int64_t end, float* scratch) const {
     const auto input = [&](int i) { return static_cast<const float*>(operands.inputs[i]); };
     const float *packed_k = nullptr, *packed_v = nullptr;
-    const Panels keys{scratch, kPanelColumns, work_.depth * kPanelColumns};
-    Panels values{scratch + key_floats_, kPanelColumns, work_.keys * kPanelColumns};
-
-    for (int64_t block = begin; block < end; ++block) {
-      const int64_t batch = block / blocks_per_head_ / work_.heads, head = block / blocks_per_head_ % work_.heads;
-      const int64_t query = block % blocks_per_head_ * block_queries_;
+    float* const sums = scratch + key_floats_ + value_floats_ + group_queries_ * block_keys_;
+    Block block{.keys = {scratch, kPanelColumns, work_.depth * kPanelColumns},
+                .values = {scratch + key_floats_, kPanelColumns, work_.keys * kPanelColumns},
+                .scores = scratch + key_floats_ + value_floats_,
+                .running = {.tops = sums + block_queries_ * sum_stride_,
+                            .totals = sums + block_queries_ * (sum_stride_ + 1),
+                            .sums = sums,
+                            .sum_stride = sum_stride_}};
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t batch = index / blocks_per_head_ / work_.heads, head = index / blocks_per_head_ % work_.heads;
+      block.query = index % blocks_per_head_ * block_queries_;
+      block.running.queries = block.queries = lesser(block_queries_, work_.queries - block.query);
       const auto of_query = [&](const Dims& strides) {
-        return batch * strides[0] + head * strides[1] + query * strides[2];
+        return batch * strides[0] + head * strides[1] + block.query * strides[2];
       };
       const auto of_key = [&](const Dims& strides) {
         return batch * strides[0] + head / work_.heads_per_key * strides[1];
       };
-      const float* q = input(0) + of_query(work_.q_strides);
-      const float* k = input(1) + of_key(work_.k_strides);
+      block.q = input(0) + of_query(work_.q_strides);
+      block.k = input(1) + of_key(work_.k_strides);
       const float* v = input(2) + of_key(work_.v_strides);
-
-      if (packs_keys_ && std::exchange(packed_k, k) != k) {
-        tiles_.pack({k, work_.depth, work_.keys, 1, work_.k_strides[2]}, scratch, keys.stride);
+      if (packs_keys_ && std::exchange(packed_k, block.k) != block.k) {
+        tiles_.pack({block.k, work_.depth, work_.keys, 1, work_.k_strides[2]}, scratch, block.keys.stride);
       }
       if (!packs_values_) {
-        values = {v, work_.v_strides[2], kPanelColumns};
+        block.values = {v, work_.v_strides[2], kPanelColumns};
       } else if (std::exchange(packed_v, v) != v) {
-        tiles_.pack({v, work_.keys, work_.value_depth, work_.v_strides[2], 1}, scratch + key_floats_, values.stride);
+        tiles_.pack({v, work_.keys, work_.value_depth, work_.v_strides[2], 1}, scratch + key_floats_,
+                    block.values.stride);
+      }
+      if (work_.has_mask) {
+        block.masks.added = {input(3) + of_query(work_.mask_strides), work_.mask_strides[2], work_.mask_strides[3]};
+      }
+      if (work_.hiding) {
+        block.masks.flags = {static_cast<const uint8_t*>(operands.inputs[4]) + of_query(work_.flag_strides),
+                             work_.flag_strides[2], work_.flag_strides[3]};
+        block.masks.hiding = *work_.hiding;
       }
 
-      Scores scores = scores_from(query, scratch + key_floats_ + value_floats_);
-      if (work_.has_mask) {
-        scores.mask = input(3) + of_query(work_.mask_strides);
-        scores.mask_query_stride = work_.mask_strides[2];
-        scores.mask_key_stride = work_.mask_strides[3];
+      attend(block, skips_);
+      if (skips_ && !outweighs_hidden_keys(block)) {
+        attend(block, /*skips=*/false);
       }
-      if (packs_keys_) {
-        multiply({q, scores.queries, work_.depth, work_.q_strides[2]}, keys, scores.stride,
-                 {scores.data, scores.stride});
-      } else {
-        score_by_dots(q, k, scores);
-      }
-      softmax_(scores);
-      multiply({scores.data, scores.queries, scores.keys, scores.stride}, values, work_.value_depth,
-               {static_cast<float*>(operands.outputs[0]) + of_query(work_.out_strides), work_.out_strides[2]});
+      loops_.finish(block.running, static_cast<float*>(operands.outputs[0]) + of_query(work_.out_strides),
+                    work_.out_strides[2], work_.value_depth, work_.blind_gives_nan);
     }
   }
 
-  /// Leaves out the keys that no query of the block sees.
-  Scores scores_from(int64_t query, float* data) const {
-    const int64_t queries = std::min(block_queries_, work_.queries - query);
-    const int64_t keys = work_.causal ? std::min(work_.keys, query + queries) : work_.keys;
-    return {.data = data,
-            .queries = queries,
-            .keys = keys,
-            .stride = round_up(keys, tiles_.lanes),
-            .scale = work_.scale,
-            .visible = work_.causal ? query + 1 : keys,
-            .blind_gives_nan = work_.blind_gives_nan};
+  /// A key that is hidden by a finite number has weight for a query that sees no better one.
+  bool outweighs_hidden_keys(const Block& block) const {
+    const float least = (work_.hiding ? work_.hiding->fill : kHidingAddend) / 2;
+    return std::none_of(block.running.tops, block.running.tops + block.queries, [&](float top) { return top < least; });
   }
 
-  void score_by_dots(const float* q, const float* k, const Scores& scores) const {
-    for (int64_t i = 0; i < scores.queries; ++i) {
+  static Masks masks_from(Masks masks, int64_t query, int64_t key) {
+    const auto move = [&](auto& mask) {
+      mask.data += mask.data ? query * mask.query_stride + key * mask.key_stride : 0;
+    };
+    move(masks.added);
+    move(masks.flags);
+    return masks;
+  }
+
+  void attend(const Block& block, bool skips) const {
+    const int64_t groups = ceil_div(block.queries, group_queries_);
+    std::array<KeyRange, kBlockGroups> seen;
+    for (int64_t group = 0; group < groups; ++group) {
+      const int64_t first = group * group_queries_, queries = lesser(group_queries_, block.queries - first);
+      const int64_t keys = work_.causal ? lesser(work_.keys, block.query + first + queries) : work_.keys;
+      seen[group] = skips ? loops_.seen_keys(masks_from(block.masks, first, 0), queries, keys) : KeyRange{0, keys};
+      seen[group].begin -= seen[group].begin % kPanelColumns;
+    }
+    for (int64_t key = 0; key < work_.keys; key += block_keys_) {
+      for (int64_t group = 0; group < groups; ++group) {
+        const KeyRange keys{greater(key, seen[group].begin), lesser(key + block_keys_, seen[group].end)};
+        if (keys.begin < keys.end) {
+          add_keys(block, group * group_queries_, keys, keys.begin == seen[group].begin);
+        }
+      }
+    }
+  }
+
+  /// For the group that starts at query `first` of the block.
+  void add_keys(const Block& block, int64_t first, KeyRange keys, bool are_first) const {
+    const int64_t queries = lesser(group_queries_, block.queries - first), count = keys.end - keys.begin;
+    const Running running{block.running.tops + first, block.running.totals + first,
+                          block.running.sums + first * sum_stride_, queries, sum_stride_};
+    const Scores scores{.data = block.scores,
+                        .keys = count,
+                        .stride = round_up(count, tiles_.lanes),
+                        .scale = work_.scale,
+                        .masks = masks_from(block.masks, first, keys.begin),
+                        .visible = work_.causal ? block.query + first + 1 - keys.begin : count,
+                        .are_first = are_first};
+    const Matrix q{block.q + first * work_.q_strides[2], queries, work_.depth, work_.q_strides[2]};
+    if (packs_keys_) {
+      multiply_strips(tiles_, q, {block.keys.data + keys.begin * work_.depth, block.keys.step, block.keys.stride},
+                      {scores.data, scores.stride, scores.stride});
+    } else {
+      score_by_dots(q, block.k + keys.begin * work_.k_strides[2], scores);
+    }
+    loops_.weigh(scores, running);
+    multiply_strips(tiles_, {scores.data, queries, count, scores.stride},
+                    {block.values.data + keys.begin * block.values.step, block.values.step, block.values.stride},
+                    {running.sums, sum_stride_, sum_stride_, !are_first});
+  }
+
+  void score_by_dots(const Matrix& q, const float* k, const Scores& scores) const {
+    for (int64_t i = 0; i < q.rows; ++i) {
       dots_({.count = scores.keys,
              .depth = work_.depth,
-             .a = {q + i * work_.q_strides[2], 0},
+             .a = {q.data + i * q.row_stride, 0},
              .b = {k, work_.k_strides[2]},
              .out = {scores.data + i * scores.stride, 1},
              .finish = &kPlainStore});
     }
   }
 
-  void multiply(const Matrix& a, Panels b, int64_t columns, Strided<float> out) const {
-    const Segment segment{.a_offset = 0, .b_offset = 0, .depth = a.columns};
-    Strip strip;
-    strip.addend[0] = nullptr;
-    strip.begin = 0;
-    strip.end = columns;
-    strip.segments = &segment;
-    strip.segment_count = 1;
-    strip.b = b.data;
-    strip.b_step = b.step;
-    strip.panel_stride = b.stride;
-    strip.finish = &kPlainStore;
-    for (int64_t row = 0; row < a.rows;) {
-      const int64_t height = strip_height(a.rows - row);
-      for (int64_t i = 0; i < height; ++i, ++row) {
-        strip.a[i] = a.data + row * a.row_stride;
-        strip.out[i] = out.data + row * out.stride;
-      }
-      tiles_.multiply[height](strip);
-    }
-  }
-
   Attention work_;
   const TileLoops& tiles_;
   void (*dots_)(const Dots&);
-  void (*softmax_)(const Scores&);
-  bool packs_keys_, packs_values_;
-  int64_t block_queries_, blocks_per_head_;
-  int64_t key_floats_, value_floats_, task_floats_;
+  const AttentionLoops& loops_;
+  bool packs_keys_, packs_values_, skips_;
+  int64_t block_keys_, group_queries_, block_queries_, blocks_per_head_;
+  int64_t sum_stride_, key_floats_, value_floats_, task_floats_;
   int tasks_;
 };
 

@@ -57,15 +57,17 @@ PanelLayout Filters::panels() const {
       .canonical();
 }
 
-Segments Filters::segments(const PixelStrides& tap_strides) const {
+Segments Filters::segments(const PixelStrides& tap_strides, TapRun y, TapRun x) const {
   Segments segments;
-  for (int64_t y = 0; y < height; ++y) {
-    for (int64_t x = 0; x < width; ++x) {
-      const int64_t offset = tap_strides.offset(0, y, x);
-      if (!segments.empty() && segments.back().a_offset + segments.back().depth == offset) {
+  for (int64_t i = 0; i < y.count; ++i) {
+    for (int64_t j = 0; j < x.count; ++j) {
+      const int64_t tap = (y.first + i * y.step) * width + x.first + j * x.step;
+      const Segment next{tap_strides.offset(0, i, j), tap * inputs * kPanelColumns, inputs};
+      if (!segments.empty() && segments.back().a_offset + segments.back().depth == next.a_offset &&
+          segments.back().b_offset + segments.back().depth * kPanelColumns == next.b_offset) {
         segments.back().depth += inputs;
       } else {
-        segments.push_back({offset, (y * width + x) * inputs * kPanelColumns, inputs});
+        segments.push_back(next);
       }
     }
   }
@@ -73,14 +75,18 @@ Segments Filters::segments(const PixelStrides& tap_strides) const {
 }
 
 KernelPtr make_kernel(const Convolution& work, Target target) {
+  if (work.transposed) {
+    return make_convolution_in_parts(work, target);
+  }
   const Filters filters(work);
   if (filters.inputs == 1 && filters.outputs == 1) {
     return make_depthwise_convolution(work, target);
   }
-  if (const std::optional<int> tile = winograd_tile(work, target.isa)) {
-    return make_winograd_convolution(work, *tile, target);
+  const std::optional<int> tile = work.allows_winograd ? winograd_tile(work, target.isa) : std::nullopt;
+  if (share_in_parts(work.window) < (tile ? 0.4 : 0.85)) {
+    return make_convolution_in_parts(work, target);
   }
-  return make_direct_convolution(work, target);
+  return tile ? make_winograd_convolution(work, *tile, target) : make_direct_convolution(work, target);
 }
 
 }  // namespace stillrun::kernels

@@ -8,6 +8,22 @@ namespace stillrun::kernels {
 /// A product in which each output pixel is a row and the depth runs over its window. It serves every convolution.
 KernelPtr make_direct_convolution(const Convolution& work, Target target);
 
+struct Filters;
+
+/// Evenly spaced taps of a filter, along one axis.
+struct TapRun {
+  int64_t first = 0, step = 1, count = 0;
+};
+
+/// The same for a window that holds only those taps of the filters, along y and x.
+KernelPtr make_direct_convolution(const Convolution& work, const Filters& filters, TapRun y, TapRun x, Target target);
+
+/// Cuts the output into parts, each a direct convolution by just the taps that reach the input from there.
+KernelPtr make_convolution_in_parts(const Convolution& work, Target target);
+
+/// The time of that method, estimated as a share of the direct one's.
+double share_in_parts(const Window& window);
+
 /// For groups of one input channel and one output channel.
 KernelPtr make_depthwise_convolution(const Convolution& work, Target target);
 
@@ -45,7 +61,7 @@ struct Filters {
   int64_t group_floats() const { return round_up(outputs, kPanelColumns) * depth(); }
 
   /// The depth of those panels over a channels-last input. Taps that are adjacent in it share a segment.
-  Segments segments(const PixelStrides& tap_strides) const;
+  Segments segments(const PixelStrides& tap_strides, TapRun y, TapRun x) const;
 
   int64_t groups;
   int64_t outputs, inputs;  ///< The channels of one group.

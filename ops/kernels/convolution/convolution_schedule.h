@@ -5,7 +5,7 @@
 #include "ops/kernels/convolution/window_loops.h"
 #include "ops/kernels/parallel.h"
 
-// How the product inside a convolution is shared among tasks and kept supplied with weights.
+// How the product inside a convolution is shared among tasks.
 namespace stillrun::kernels {
 
 /// A grid of tasks over the rows of a product and over its blocks of columns.
@@ -47,10 +47,5 @@ class TaskGrid {
   int64_t rows_, blocks_;
   int down_ = 1, across_ = 1;
 };
-
-/// The `prefetch_step` at which the strips over some rows together fetch as many weights as each of them reads.
-inline int64_t weight_prefetch_step(const TileLoops& tile, int64_t rows) {
-  return ceil_div(tile.width[kTileRows] * static_cast<int64_t>(sizeof(float)), greater(ceil_div(rows, kTileRows), 2));
-}
 
 }  // namespace stillrun::kernels

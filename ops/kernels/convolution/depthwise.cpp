@@ -9,9 +9,6 @@
 namespace stillrun::kernels {
 namespace {
 
-// An image beyond this size has left a small L2 by the time its producer ends.
-constexpr int64_t kCachedFloats = 128 * 1024;
-
 const DepthwiseLoop& choose_loop(const DepthwiseLoops& loops, const WindowAxis& x) {
   for (const DepthwiseLoop& loop : loops.whole_rows) {
     if (x.dilation == 1 && x.size == loop.taps && x.stride == loop.stride) {
@@ -30,11 +27,12 @@ class DepthwiseConvolution final : public Kernel {
         loop_(choose_loop(loops_for<DepthwiseLoops>(target.isa), geometry_.x)),
         finish_(make_finish(work.epilogue, target.isa)),
         addend_(addend_strides(work.epilogue)),
-        bands_(geometry_, !geometry_.channels_last(), target.isa),
+        bands_(geometry_, !geometry_.channels_last(), target),
         pixel_floats_(round_up(geometry_.out_channels, kLineFloats)),
         row_runs_(geometry_.x.size / loop_.taps),
+        // A larger image has left L2 by the time its producer ends.
         prefetches_(geometry_.channels_last() && loop_.taps > 1 &&
-                    geometry_.in.channels * geometry_.in.height * geometry_.in.width > kCachedFloats) {
+                    geometry_.in.channels * geometry_.in.height * geometry_.in.width > target.caches.l2) {
     const int64_t table_bytes = geometry_.y.size * row_runs_ * loop_.span * static_cast<int64_t>(sizeof(float*));
     task_floats_ = bands_.scratch_floats() + pixel_floats_ + round_up(table_bytes / sizeof(float), kLineFloats);
     const int64_t pixels = geometry_.out_pixels();

@@ -21,6 +21,10 @@ struct Convolution {
   int64_t groups = 1;
   Dims weight_strides;  ///< Over [output channel, input channel of the group, y, x].
   Epilogue epilogue;
+
+  /// The window slides over the output, and spreads each pixel of the input there. It has one group.
+  bool transposed = false;
+  bool allows_winograd = true;
 };
 
 /// The image has stride 1 along the channels. Every window holds a pixel, and NaN wins Max.

@@ -5,9 +5,6 @@
 namespace stillrun::kernels {
 namespace {
 
-// A quarter of a small L2 cache, which the input shares with its halo, the weights and the output.
-constexpr int64_t kBandFloats = 32 * 1024;
-
 // Each band reads all the weights, so it needs enough pixels to repay their way from a farther cache.
 constexpr int64_t kLeastBandPixels = 256;
 
@@ -16,17 +13,24 @@ int64_t reach(const WindowAxis& axis, int64_t outputs) {
   return (outputs - 1) * axis.stride + 1;
 }
 
-Band largest_band(const Geometry& g) {
-  const int64_t pixels = std::max(kLeastBandPixels, kBandFloats / (g.in.channels * g.y.stride * g.x.stride));
+/// Its input takes a quarter of L2, which it shares with its halo, the weights and the output.
+Band largest_band(const Geometry& g, Caches caches) {
+  const int64_t pixels = std::max(kLeastBandPixels, caches.l2 / 4 / (g.in.channels * g.y.stride * g.x.stride));
+  // A part of one row brings all the rows under the window with it.
+  if (const int64_t columns = std::max(kLeastBandPixels, pixels / g.y.size); columns < g.out_width) {
+    return {.columns = columns};
+  }
   return {.images = std::clamp<int64_t>(pixels / (g.out_height * g.out_width), 1, g.images),
           .rows = std::clamp<int64_t>(pixels / g.out_width, 1, g.out_height),
-          .columns = std::min(pixels, g.out_width)};
+          .columns = g.out_width};
 }
 
 }  // namespace
 
-Bands::Bands(const Geometry& geometry, bool staged, Isa isa)
-    : geometry_(geometry), loops_(loops_for<StagingLoops>(isa)), largest_(largest_band(geometry)) {
+Bands::Bands(const Geometry& geometry, bool staged, Target target)
+    : geometry_(geometry),
+      loops_(loops_for<StagingLoops>(target.isa)),
+      largest_(largest_band(geometry, target.caches)) {
   const Geometry& g = geometry_;
   if (!staged) {
     window_strides_ = {g.in_image_stride, g.y.stride * g.in.y_stride, g.x.stride * g.in.x_stride};

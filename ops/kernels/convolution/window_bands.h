@@ -22,7 +22,7 @@ struct BandInput {
 /// it lies, or staged in scratch together with its padding.
 class Bands {
  public:
-  Bands(const Geometry& geometry, bool staged, Isa isa);
+  Bands(const Geometry& geometry, bool staged, Target target);
 
   /// Calls `body(band)` so as to cover a range of the output's pixels, which are numbered in row-major order.
   template <class Body>
@@ -39,6 +39,8 @@ class Bands {
   /// Within a band's input: from one output's window to the next one's, and from one tap to the next.
   const PixelStrides& window_strides() const { return window_strides_; }
   const PixelStrides& tap_strides() const { return tap_strides_; }
+
+  int64_t most_pixels() const { return largest_.pixels(); }
 
   /// A multiple of a cache line.
   int64_t scratch_floats() const { return scratch_floats_; }

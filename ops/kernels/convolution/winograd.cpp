@@ -1,19 +1,16 @@
 #include "ops/kernels/convolution/convolution.h"
 #include "ops/kernels/convolution/convolution_schedule.h"
 #include "ops/kernels/convolution/winograd_filters.h"
+#include "ops/kernels/product/strips.h"
 
 // The patches of a batch of tiles are transformed together. Each pair of points is then one product over the
 // channels, with a row for each tile, and a last transform turns the products into sums for the epilogue.
 //
-// A transform mixes all the pixels of a patch, so a NaN or an infinity would spoil its whole tile. Such a tile is
-// computed again directly, from the panels of the weights. The transformed ones come as a sixth input.
+// A transform mixes all the pixels of a patch, so a NaN, an infinity or the rounding of a huge pixel would spoil its
+// whole tile. Such a tile is computed again directly, from the panels of the weights. The transformed ones come as a
+// sixth input.
 namespace stillrun::kernels {
 namespace {
-
-// Each batch reads all the weights, which are several times as large as usual, and its operands should stay in L2.
-constexpr int64_t kBatchTiles = 36;
-
-constexpr Finish kNoFinish;
 
 /// The matrices of all the points are walked together. An odd number of lines apart, they spread over a cache's sets.
 int64_t spread(int64_t floats) {
@@ -35,7 +32,7 @@ class WinogradConvolution final : public Kernel {
         tiles_down_(ceil_div(geometry_.out_height, form.tile)),
         tiles_across_(ceil_div(geometry_.out_width, form.tile)),
         grid_(plan_tasks(target)),
-        batch_tiles_(even_piece(grid_.most_rows(), kBatchTiles, kTileRows)),
+        batch_tiles_(even_piece(grid_.most_rows(), most_batch_tiles(target.caches), kTileRows)),
         input_row_(round_up(filters_.inputs, kLineFloats)),
         input_stride_(spread(batch_tiles_ * input_row_)),
         product_stride_(spread(batch_tiles_ * kWinogradColumns)) {}
@@ -101,6 +98,13 @@ class WinogradConvolution final : public Kernel {
     return {task_count(target, tiles * blocks, cycles), tiles, blocks, kWinogradColumns};
   }
 
+  /// A batch's operands should stay in L2. But each reads all the weights, so if those do not fit it is larger.
+  int64_t most_batch_tiles(Caches caches) const {
+    constexpr int64_t kTiles = 6 * kTileRows;
+    const int64_t fitting = caches.l2 / (points_ * (filters_.inputs + kWinogradColumns));
+    return 2 * transformed_floats() < caches.l2 ? kTiles : std::clamp(2 * fitting, kTiles, 2 * kTiles);
+  }
+
   int64_t task_floats() const { return points_ * (input_stride_ + product_stride_ + input_row_) + kStagingSlack; }
   Scratch carve(float* inputs) const {
     float* products = inputs + points_ * input_stride_;
@@ -135,29 +139,13 @@ class WinogradConvolution final : public Kernel {
 
   /// Multiplies at every point, while the weights of the next are fetched.
   void multiply(const float* transformed, int64_t tiles, Range columns, const Scratch& scratch) const {
-    const int64_t inputs = filters_.inputs;
-    const int64_t end = round_up(columns.end - columns.begin, tile_.lanes);
-    const int64_t strip_steps = ceil_div(end, tile_.width[kTileRows]) * inputs;
-    const Segment segment{0, 0, inputs};
-    Strip strip{.end = end,
-                .segments = &segment,
-                .segment_count = 1,
-                .b = transformed + columns.begin * points_ * inputs,
-                .b_step = kPanelColumns,
-                .panel_stride = inputs * kPanelColumns,
-                .finish = &kNoFinish,
-                .prefetch_step = weight_prefetch_step(tile_, tiles)};
-    for (int64_t point = 0; point < points_; ++point, strip.b += point_floats(columns)) {
-      const auto* ahead = reinterpret_cast<const std::byte*>(strip.b + point_floats(columns));
-      for (int64_t tile = 0; tile < tiles; ahead += strip_steps * strip.prefetch_step) {
-        const int64_t rows = strip_height(tiles - tile);
-        for (int64_t row = 0; row < rows; ++row, ++tile) {
-          strip.a[row] = scratch.inputs + point * input_stride_ + tile * input_row_;
-          strip.out[row] = scratch.products + point * product_stride_ + tile * kWinogradColumns;
-        }
-        strip.prefetch = ahead;
-        tile_.multiply[rows](strip);
-      }
+    const int64_t inputs = filters_.inputs, width = round_up(columns.end - columns.begin, tile_.lanes);
+    const float* weights = transformed + columns.begin * points_ * inputs;
+    for (int64_t point = 0; point < points_; ++point, weights += point_floats(columns)) {
+      multiply_strips(tile_, {scratch.inputs + point * input_stride_, tiles, inputs, input_row_},
+                      {weights, kPanelColumns, inputs * kPanelColumns},
+                      {scratch.products + point * product_stride_, width, kWinogradColumns},
+                      weights + point_floats(columns));
     }
   }
 
@@ -183,7 +171,7 @@ class WinogradConvolution final : public Kernel {
   }
 
   void convolve_directly(const WinogradTile& tile, const WinogradPatch& patch, const float* panels) const {
-    const Segments segments = filters_.segments({.y = patch.y_stride, .x = patch.x_stride});
+    const Segments segments = filters_.segments({.y = patch.y_stride, .x = patch.x_stride}, {.count = 3}, {.count = 3});
     Strip strip{.end = tile.channels,
                 .segments = segments.data(),
                 .segment_count = static_cast<int64_t>(segments.size()),

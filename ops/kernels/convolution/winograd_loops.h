@@ -40,7 +40,8 @@ struct WinogradForm {
   /// Writes the channels at each pair of points, in row-major order, `stride` floats apart. Takes whole vectors.
   void (*transform_input)(const WinogradPatch& patch, int64_t channels, float* to, int64_t stride);
 
-  /// Transforms, finishes and stores a tile. If one of its sums is not finite, stores nothing and returns false.
+  /// Transforms, finishes and stores a tile. If one of its sums is not finite, or an output is lost in the rounding of
+  /// the others, stores nothing and returns false.
   bool (*write_tile)(const WinogradTile& tile);
 };
 

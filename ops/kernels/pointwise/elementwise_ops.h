@@ -44,6 +44,7 @@ constexpr OpEntry kOps[] = {
     lanewise("mul", Same, [](Vec a, Vec b) { return a * b; }),
     lanewise("div", Float, [](Vec a, Vec b) { return a / b; }),
     lanewise("add_scaled", Same, [](Vec a, Vec b, Vec alpha) { return fma(b, alpha, a); }),
+    lanewise("multiply_add", Same, [](Vec a, Vec b, Vec c) { return fma(a, b, c); }),
     lanewise("addcmul", Same, [](Vec x, Vec a, Vec b, Vec value) { return fma(value * a, b, x); }),
     lanewise("addcdiv", Same, [](Vec x, Vec a, Vec b, Vec value) { return x + value * a / b; }),
     lanewise("lerp", Same, [](Vec start, Vec end, Vec weight) { return lerp(start, end, weight); }),

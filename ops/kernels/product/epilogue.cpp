@@ -38,7 +38,7 @@ std::optional<Bounds> as_clamp(const Activation& activation) {
 }  // namespace
 
 Finish make_finish(const Epilogue& epilogue, Isa isa) {
-  Finish finish{.alpha = epilogue.alpha, .beta = epilogue.beta};
+  Finish finish{.alpha = epilogue.alpha, .beta = epilogue.beta, .gates = epilogue.gates};
   const Activation& activation = epilogue.activation;
   if (activation.op == nullptr) {
     return finish;

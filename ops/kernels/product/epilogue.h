@@ -14,6 +14,8 @@ struct Activation {
 ///
 ///     out = activation(alpha * sum * scale[column] + bias[column] + beta * addend)
 ///
+/// With `gates`, the addend is a factor: it multiplies what comes before it, and `beta` means nothing.
+///
 /// A kernel with an epilogue has five inputs: its two operands, then `scale`, `bias` and `addend`, null if absent.
 /// `scale` and `bias` are contiguous. The addend may be the very same elements as the output.
 struct Epilogue {
@@ -22,6 +24,7 @@ struct Epilogue {
   float beta = 1;
   Dims addend_strides;  ///< Over the output's sizes: 1 along the columns (if there are several), any elsewhere.
   Activation activation;
+  bool gates = false;
 };
 
 /// The operands of one call of such a kernel, by name. A convolution's are its images and its weights.

@@ -3,7 +3,7 @@
 #include "ops/kernels/integers.h"
 #include "ops/kernels/parallel.h"
 #include "ops/kernels/product/gemm_kernels.h"
-#include "ops/kernels/product/tile.h"
+#include "ops/kernels/product/strips.h"
 
 namespace stillrun::kernels {
 namespace {
@@ -18,32 +18,31 @@ struct Blocking {
   int64_t rows, columns, depth;
 };
 
-// Two blocks of this size take half of a small L2. It bounds the depth, at the narrowest block.
-constexpr int64_t kLargestBlockFloats = 32 * 1024;
-constexpr int64_t kBlockFloats = 16 * 1024;
-
 // So many rows hide the cost of fetching or packing a block of `b`.
 constexpr int64_t kBlockRows = 40 * kTileRows;
 
-Panels choose_panels(const GemmLoops& loops, bool constant_b, const TileLoops& tiles) {
+Panels choose_panels(const GemmLoops& loops, bool constant_b, const TileLoops& tiles, Caches caches) {
   if (constant_b) {
     return Panels::Prepacked;
   }
   // Packing pays when a block is read often and its rows lie so far apart that they collide in the cache.
   const bool is_readable = loops.columns.strides[kB] == 1 && loops.columns.size % tiles.lanes == 0;
-  const bool is_cheap = loops.rows.size <= kTileRows || loops.depth * loops.b_depth_stride <= kBlockFloats;
+  const bool is_cheap = loops.rows.size <= kTileRows || loops.depth * loops.b_depth_stride <= 2 * caches.l1;
   return is_readable && is_cheap ? Panels::InPlace : Panels::InScratch;
 }
 
-Blocking choose_blocking(const GemmLoops& loops, Panels panels, const TileLoops& tiles, int tasks) {
+Blocking choose_blocking(const GemmLoops& loops, Panels panels, const TileLoops& tiles, Caches caches, int tasks) {
   const int64_t m = loops.rows.size, n = loops.columns.size;
   const int64_t width = tiles.width[std::min<int64_t>(m, kTileRows)];
   const bool reads_b_once = m <= kTileRows && panels != Panels::InScratch;
 
   Blocking block{.rows = even_piece(m, kBlockRows, kTileRows), .columns = round_up(n, width), .depth = loops.depth};
   if (!reads_b_once) {
-    block.depth = even_piece(loops.depth, kLargestBlockFloats / width);
-    block.columns = even_piece(n, std::max(width, kBlockFloats / block.depth / width * width), width);
+    // Two blocks take at most half of L2, which bounds the depth. A shallow one takes several tiles.
+    block.depth = even_piece(loops.depth, caches.l2 / 4 / width);
+    const int64_t tiles_across =
+        Lookahead::is_starved(m) && loops.depth * n > caches.l1 ? 1 : greater(caches.l2 / 32 / block.depth / width, 1);
+    block.columns = even_piece(n, tiles_across * width, width);
   }
 
   // With few blocks the tasks need equal numbers of them. Cutting the longer side shares the smaller operand.
@@ -66,13 +65,13 @@ class TiledGemm final : public Kernel {
       : tiles_(loops_for<TileLoops>(target.isa)),
         loops_(std::move(loops)),
         finish_(make_finish(work.epilogue, target.isa)),
-        panels_(choose_panels(loops_, work.constant_b, tiles_)) {
+        panels_(choose_panels(loops_, work.constant_b, tiles_, target.caches)) {
     const int64_t m = loops_.rows.size, n = loops_.columns.size, batch = loops_.batch.iterations();
     // Two FMAs issue in a cycle, and with few rows the wait for `b` counts like some four more.
     const double cycles = static_cast<double>(batch * (m + 4)) * static_cast<double>(ceil_div(n, tiles_.lanes)) *
                           static_cast<double>(loops_.depth + 8) / 2;
     tasks_ = task_count(target, batch * m * n, cycles);
-    block_ = choose_blocking(loops_, panels_, tiles_, tasks_);
+    block_ = choose_blocking(loops_, panels_, tiles_, target.caches, tasks_);
     row_blocks_ = ceil_div(m, block_.rows);
     column_blocks_ = ceil_div(n, block_.columns);
     blocks_ = batch * row_blocks_ * column_blocks_;
@@ -170,14 +169,13 @@ class TiledGemm final : public Kernel {
     const int64_t a_stride = loops_.rows.strides[kA], addend_stride = loops_.rows.strides[kAddend];
     const int64_t out_stride = is_last ? loops_.rows.strides[kOut] : block_.columns;
 
-    // The weights that come next follow this block in memory, and each strip fetches its share of them.
+    // Each strip fetches its share of the next block of weights.
     const int64_t strips = ceil_div(rows, kTileRows);
-    const float* next = nullptr;
+    Lookahead ahead;
     if (panels_ == Panels::Prepacked && strips > 1 && (!is_last || at.column + strip.end < loops_.columns.size)) {
-      next = call.right + at.column * loops_.depth + (at.k + segment.depth) * strip.end;
-      strip.prefetch_step = ceil_div(tiles_.width[kTileRows] * sizeof(float), strips);
+      const float* next = call.right + (at.column + (is_last ? strip.end : 0)) * loops_.depth;
+      ahead = {tiles_, next, strip.panel_stride, rows, strip.end, is_last ? 0 : at.k + segment.depth, segment.depth};
     }
-
     for (int64_t row = 0, index = 0; index < strips; ++index) {
       const int64_t height = strip_height(rows - row);
       strip.addend[0] = nullptr;
@@ -189,7 +187,7 @@ class TiledGemm final : public Kernel {
         }
       }
       strip.partial = at.k == 0 ? nullptr : partial + row * block_.columns;
-      strip.prefetch = next == nullptr ? next : next + segment.depth * strip.end * index / strips;
+      ahead.aim(strip, index);
       tiles_.multiply[height](strip);
       row += height;
     }

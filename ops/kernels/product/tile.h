@@ -22,6 +22,7 @@ static constexpr int64_t strip_height(int64_t left) {
 /// An `Epilogue` as the inner loops want it.
 struct Finish {
   float alpha = 1, beta = 1;
+  bool gates = false;
   bool clamps = false;  ///< The activation is a clamp to [low, high], done in registers.
   float low = 0, high = 0;
   OpLoop activation = nullptr;  ///< Any other activation.
@@ -66,6 +67,7 @@ struct Strip {
   /// depth. That can cover half as many bytes as they read of B.
   const void* prefetch = nullptr;
   int64_t prefetch_step = 0;
+  int64_t prefetch_gap = 64;  ///< In bytes, between the lines that one step fetches.
 };
 
 /// A matrix with any strides.

@@ -156,6 +156,40 @@ STILLRUN_INLINE Vec load_strided(const float* from, int64_t stride, int64_t coun
   return load(lanes);
 }
 
+/// As `load_strided`, for bytes.
+STILLRUN_INLINE Ints load_bytes(const uint8_t* from, int64_t stride, int64_t count) {
+#if defined(STILLRUN_NATIVE_AVX512)
+  if (stride == 1) {
+    const auto lanes = static_cast<__mmask16>((1U << lesser(count, kLanes)) - 1);
+    return __builtin_bit_cast(Ints, _mm512_maskz_cvtepu8_epi32(0xffff, _mm_maskz_loadu_epi8(lanes, from)));
+  }
+#elif defined(STILLRUN_NATIVE_AVX2)
+  if (stride == 1 && count >= kLanes) {
+    return __builtin_bit_cast(Ints, _mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+  }
+#endif
+  Ints x{};
+  for (int64_t i = 0; i < lesser(count, kLanes); ++i) {
+    x[i] = from[i * stride];
+  }
+  return x;
+}
+
+/// Whether a comparison holds in some lane.
+STILLRUN_INLINE bool any(Ints mask) {
+#if defined(STILLRUN_NATIVE_AVX512)
+  return _mm512_movepi32_mask(__builtin_bit_cast(__m512i, mask)) != 0;
+#elif defined(STILLRUN_NATIVE_AVX2)
+  return _mm256_movemask_ps(from_bits(mask)) != 0;
+#else
+  int32_t all = 0;
+  for (int i = 0; i < kLanes; ++i) {
+    all |= mask[i];
+  }
+  return all != 0;
+#endif
+}
+
 /// The first `count` lanes of `x`, then those of `rest`.
 STILLRUN_INLINE Vec first_lanes(Vec x, int64_t count, Vec rest) {
   return lane_numbers() < static_cast<int32_t>(count) ? x : rest;

@@ -19,6 +19,8 @@ struct Options {
   size_t max_plans = 128;  ///< For each segment. A call with a new signature is compared with each of them.
   size_t max_plan_bytes = size_t{256} << 20;
   size_t max_idle_arena_bytes = size_t{256} << 20;  ///< Of the arenas kept between calls.
+
+  bool winograd = true;  ///< Lets 3x3 convolutions take Winograd's method, which is faster and rounds differently.
 };
 
 }  // namespace stillrun

@@ -15,7 +15,7 @@ struct Report {
     std::vector<std::string> inputs;  ///< The dtype and shape of each tensor that it reads.
     std::string output;               ///< Where it writes, and the dtype and shape.
     std::string source;               ///< The file and line of its first operator, if the model knows them.
-    std::string reason;               ///< For a fallback, why the fast path declined.
+    std::string reason;               ///< For a fallback or a call of ATen, why the fast path declined.
     double microseconds = 0;          ///< From `profile`: the mean for a call, over all the trips of a loop.
     double share = 0;                 ///< From `profile`: of the time of all the steps, from 0 to 1.
   };

@@ -55,7 +55,7 @@ class Accumulator {
       return nullptr;
     }
     Step& step = trace_.steps[writer];
-    return step.work->contraction() && !epilogue_of(step).activation.op ? &step : nullptr;
+    return step.work->contraction() && epilogue_of(step).is_linear() ? &step : nullptr;
   }
 
   void absorb(int index) {
@@ -108,7 +108,8 @@ class Accumulator {
       if (const std::optional<float> factor = consumer.constants[other]) {
         return scale(product, name == "mul" ? *factor : 1 / static_cast<double>(*factor));
       }
-      return name == "mul" && consumer.views[other] && scale_columns(product, *consumer.views[other]);
+      return name == "mul" && consumer.views[other] &&
+             (scale_columns(product, *consumer.views[other]) || gate(product, *consumer.views[other]));
     }
     if ((name == "add" || name == "sub" || (name == "add_scaled" && consumer.constants[2])) && consumer.views[other]) {
       const double second = name == "add" ? 1 : name == "sub" ? -1 : consumer.constants[2].value();
@@ -176,6 +177,17 @@ class Accumulator {
       product.inputs[kBias] = trace_.fold(bias->mul(*factors));
     }
     product.inputs[kScale] = *columns;
+    return true;
+  }
+
+  /// Multiplies by a tensor that an earlier step has made, as a gated feed-forward does.
+  bool gate(Step& product, const TensorView& factor) {
+    if (is_blas(product) || product.inputs[kAddend].present() || factor.dtype != c10::kFloat ||
+        !factor.is_unit(column_axis(product)) || uses_[factor].writer < 0) {
+      return false;
+    }
+    product.inputs[kAddend] = factor;
+    epilogue_of(product).gates = true;
     return true;
   }
 

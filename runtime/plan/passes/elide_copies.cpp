@@ -49,7 +49,7 @@ class Elider {
     }
     // The write happens earlier now, so nothing may come between, and the producer must not read what it changes.
     const Step& producer = trace_.steps[uses[0].step];
-    if (uses.size() != 2 || uses[0].step != index - 1 || producer.may_raise()) {
+    if (uses.size() != 2 || uses[0].step != index - 1 || producer.work->may_fail_midway()) {
       return false;
     }
     const std::optional<TensorView> written = relocate(*uses[0].view, from, to);

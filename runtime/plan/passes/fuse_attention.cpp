@@ -18,16 +18,45 @@ bool is_softmax(const Step& step) {
 bool is_product_of_heads(const Step& step) {
   const auto* product = step.as<ops::Product>();
   return product && step.outputs[0].dtype == c10::kFloat &&
-         (step.outputs[0].rank() == 3 || step.outputs[0].rank() == 4) && !product->epilogue.activation.op &&
+         (step.outputs[0].rank() == 3 || step.outputs[0].rank() == 4) && product->epilogue.is_linear() &&
          !step.inputs[ops::kScale].present();
+}
+
+/// A step that gives some scores a constant, by `masked_fill` or `where`.
+struct Fill {
+  TensorView scores, flags;
+  kernels::Hiding hiding;
+};
+
+std::optional<Fill> as_fill(const Step& step) {
+  using kernels::Instruction;
+  const auto* pointwise = step.as<ops::Pointwise>();
+  if (!pointwise || step.inputs.size() != 2 || pointwise->program.instructions.size() != 4) {
+    return std::nullopt;
+  }
+  const auto& instructions = pointwise->program.instructions;
+  const Instruction& last = instructions.back();
+  const bool is_where = last.op == &kernels::elementwise_op("where");
+  if (!is_where && last.op != &kernels::elementwise_op("masked_fill")) {
+    return std::nullopt;
+  }
+  const auto operand = [&](int place) { return instructions[last.args[place]]; };
+  const bool keeps_where_set = is_where && operand(1).kind == Instruction::Kind::Load;
+  const Instruction flags = operand(is_where ? 0 : 1), fill = operand(is_where && !keeps_where_set ? 1 : 2);
+  const Instruction scores = operand(!is_where ? 0 : keeps_where_set ? 1 : 2);
+  if (flags.kind != Instruction::Kind::Load || scores.kind != Instruction::Kind::Load ||
+      step.inputs[flags.args[0]].dtype != c10::kBool) {
+    return std::nullopt;
+  }
+  return Fill{step.inputs[scores.args[0]], step.inputs[flags.args[0]], {!keeps_where_set, fill.constant}};
 }
 
 TensorView with_batch(const TensorView& view) {
   return view.present() && view.rank() == 3 ? view.insert(0) : view;
 }
 
-/// The one step that does the work of the three, if there is one.
-std::optional<Step> as_attention(const Step& scores, const Step& softmax, const Step& mix) {
+/// The one step that does the work of both products and what lies between, if there is one.
+std::optional<Step> as_attention(const Step& scores, const Fill& fill, const Step& mix) {
   const ops::Epilogue& epilogue = scores.as<ops::Product>()->epilogue;
   const TensorView& bias = scores.inputs[ops::kBias];
   const TensorView& addend = scores.inputs[ops::kAddend];
@@ -37,14 +66,12 @@ std::optional<Step> as_attention(const Step& scores, const Step& softmax, const 
   }
   ops::Attention attention(static_cast<float>(epilogue.alpha));
   attention.blind_gives_nan = true;
-  Step step(
-      attention,
-      {with_batch(scores.inputs[ops::kLeft]), with_batch(scores.inputs[ops::kRight].transpose(-2, -1)),
-       with_batch(mix.inputs[ops::kRight]), with_batch(bias.present() ? bias.expand(scores.outputs[0].shape) : addend)},
-      {with_batch(mix.outputs[0])});
-  for (const Step* part : {&scores, &softmax, &mix}) {
-    step.operators.append(part->operators.begin(), part->operators.end());
-  }
+  attention.hiding = fill.hiding;
+  Step step(attention,
+            {with_batch(scores.inputs[ops::kLeft]), with_batch(scores.inputs[ops::kRight].transpose(-2, -1)),
+             with_batch(mix.inputs[ops::kRight]),
+             with_batch(bias.present() ? bias.expand(scores.outputs[0].shape) : addend), with_batch(fill.flags)},
+            {with_batch(mix.outputs[0])});
   return step.strides_fit() ? std::optional(std::move(step)) : std::nullopt;
 }
 
@@ -55,18 +82,29 @@ void fuse_attention(ops::Trace& trace) {
   std::vector<bool> erased(trace.steps.size());
   for (int index = 0; index < std::ssize(trace.steps); ++index) {
     Step& mix = trace.steps[index];
-    const auto producer = [&](const TensorView& view) {
-      const int writer = uses.private_writer(trace, view, index);
-      return writer >= 0 && trace.steps[writer].outputs[0] == view ? writer : -1;
+    // From the last product back: the softmax, perhaps a fill, and the scores.
+    c10::SmallVector<int, 4> chain{index};
+    const auto extend = [&](const TensorView& view) {
+      const int writer = uses.private_writer(trace, view, chain.back());
+      chain.push_back(writer);
+      return writer >= 0 && trace.steps[writer].outputs[0] == view;
     };
-    const int softmax = is_product_of_heads(mix) ? producer(mix.inputs[ops::kLeft]) : -1;
-    const int scores = softmax >= 0 && is_softmax(trace.steps[softmax]) ? producer(trace.steps[softmax].inputs[0]) : -1;
-    if (scores < 0 || !is_product_of_heads(trace.steps[scores])) {
+    const auto last = [&]() -> const Step& { return trace.steps[chain.back()]; };
+    if (!is_product_of_heads(mix) || !extend(mix.inputs[ops::kLeft]) || !is_softmax(last()) ||
+        !extend(last().inputs[0])) {
       continue;
     }
-    if (std::optional<Step> attention = as_attention(trace.steps[scores], trace.steps[softmax], mix)) {
+    const std::optional<Fill> fill = as_fill(last());
+    if ((fill && !extend(fill->scores)) || !is_product_of_heads(last())) {
+      continue;
+    }
+    if (std::optional<Step> attention = as_attention(last(), fill.value_or(Fill()), mix)) {
+      std::ranges::reverse(chain);
+      for (const int part : chain) {
+        attention->operators.append(trace.steps[part].operators.begin(), trace.steps[part].operators.end());
+        erased[part] = part != index;
+      }
       mix = std::move(*attention);
-      erased[scores] = erased[softmax] = true;
     }
   }
   erase_steps(trace, erased);

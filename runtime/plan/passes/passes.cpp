@@ -22,6 +22,7 @@ void optimize(ops::Trace& trace, const Options& options) {
     run(fuse_attention, "fuse_attention");
   }
   run(fuse_pointwise, "fuse_pointwise");
+  run(read_through_joins, "read_through_joins");
   run(elide_copies, "elide_copies");
   run(share_in_place, "share_in_place");
 }

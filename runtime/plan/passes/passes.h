@@ -33,6 +33,9 @@ void fuse_attention(ops::Trace& trace);
 /// Joins pointwise steps that feed each other into one program.
 void fuse_pointwise(ops::Trace& trace);
 
+/// Has a pointwise step read the two pieces of a `cat` where they lie, so that a rotary embedding is one pass.
+void read_through_joins(ops::Trace& trace);
+
 /// Has producers write where a copy would have taken their result: to a slice of a `cat`, say.
 void elide_copies(ops::Trace& trace);
 

@@ -4,7 +4,7 @@
 namespace stillrun::kernels::testing {
 namespace {
 
-enum class Mask { None, Causal, Padding, Transposed, CausalAndSpecial };
+enum class Mask { None, Causal, Padding, Transposed, CausalAndSpecial, Sliding, Filled };
 
 Problem attend(Attention work, Mask kind) {
   const std::vector<int64_t> heads_inside{0, 2, 1, 3};
@@ -15,7 +15,7 @@ Problem attend(Attention work, Mask kind) {
   const at::Tensor out =
       random({work.batch, work.heads, work.queries, work.value_depth}, heads_inside, kind != Mask::None);
 
-  at::Tensor mask;
+  at::Tensor mask, flags;
   if (kind == Mask::Padding) {
     mask = random({work.batch, 1, 1, work.keys});
     mask.masked_fill_(mask < -0.5, -INFINITY);
@@ -25,6 +25,12 @@ Problem attend(Attention work, Mask kind) {
     mask = random({work.batch, work.heads, work.queries, work.keys});
     mask.select(2, work.queries / 2).fill_(-INFINITY);
     mask[0][0][work.queries / 2][0] = NAN;
+  }
+  if (kind == Mask::Sliding || kind == Mask::Filled) {
+    flags = guarded((at::arange(work.queries).unsqueeze(1) * 3 - at::arange(work.keys)).abs().gt(9));
+    work.hiding = {true, kind == Mask::Sliding ? -std::numeric_limits<float>::infinity() : -1e4F};
+    work.flag_strides = {0, 0, flags.stride(0), 1};
+    mask = random({work.keys});
   }
   if (mask.defined()) {
     work.has_mask = true;
@@ -42,13 +48,16 @@ Problem attend(Attention work, Mask kind) {
       return Tensors{at::scaled_dot_product_attention(q, k, v, {}, 0, work.causal, work.scale, work.heads_per_key > 1)};
     }
     at::Tensor scores = at::matmul(q, k.repeat_interleave(work.heads_per_key, 1).mT()) * work.scale + mask;
+    if (work.hiding) {
+      scores.masked_fill_(flags, work.hiding->fill);
+    }
     if (work.causal) {
       scores.masked_fill_(at::ones({work.queries, work.keys}, at::kBool).triu(1), -INFINITY);
     }
     return Tensors{at::matmul(at::_safe_softmax(scores, -1), v.repeat_interleave(work.heads_per_key, 1))};
   };
   return {.make = [work](Target target) { return make_kernel(work, target); },
-          .inputs = {q, k, v, mask},
+          .inputs = {q, k, v, mask, flags},
           .outputs = {out},
           .eager = eager,
           .flops = 2.0 * static_cast<double>(work.batch * work.heads * work.queries * work.keys *
@@ -56,7 +65,7 @@ Problem attend(Attention work, Mask kind) {
 }
 
 void add_case(Cases& cases, const Attention& work, Mask mask, bool is_timed) {
-  constexpr std::array kMasks{"plain", "causal", "padding", "transposed_mask", "special"};
+  constexpr std::array kMasks{"plain", "causal", "padding", "transposed_mask", "special", "sliding", "filled"};
   cases.push_back({c10::str("attention/", work.heads, "x", work.queries, "x", work.keys, "x", work.depth, "/",
                             kMasks[static_cast<int>(mask)]),
                    [=] { return attend(work, mask); }, is_timed});
@@ -78,8 +87,11 @@ void add_attention_cases(Cases& cases) {
                                 {3, 2, 7, 3, 5, 17},
                                 {2, 6, 19, 33, 8, 32, 3},
                                 {1, 2, 101, 150, 20, 48},
-                                {1, 1, 15, 4500, 4, 3}}) {
-    for (const Mask mask : {Mask::None, Mask::Causal, Mask::Padding, Mask::Transposed, Mask::CausalAndSpecial}) {
+                                {1, 1, 15, 4500, 4, 3},
+                                {1, 1, 701, 1100, 4, 17},
+                                {1, 2, 1, 700, 8, 16}}) {
+    for (const Mask mask : {Mask::None, Mask::Causal, Mask::Padding, Mask::Transposed, Mask::CausalAndSpecial,
+                            Mask::Sliding, Mask::Filled}) {
       add_case(cases, work, mask, false);
     }
   }

@@ -28,13 +28,15 @@ using Cases = std::vector<Case>;
 void add_attention_cases(Cases& cases);
 void add_elementwise_cases(Cases& cases);
 void add_gemm_cases(Cases& cases);
+void add_indexing_cases(Cases& cases);
+void add_image_cases(Cases& cases);
 void add_movement_cases(Cases& cases);
 void add_reduce_cases(Cases& cases);
 
 inline Cases cases() {
   Cases all;
-  for (const auto add :
-       {add_attention_cases, add_elementwise_cases, add_gemm_cases, add_movement_cases, add_reduce_cases}) {
+  for (const auto add : {add_attention_cases, add_elementwise_cases, add_gemm_cases, add_image_cases,
+                         add_indexing_cases, add_movement_cases, add_reduce_cases}) {
     add(all);
   }
   return all;

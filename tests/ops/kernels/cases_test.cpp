@@ -49,7 +49,8 @@ TEST_P(KernelCases, EqualEager) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, KernelCases,
-                         ::testing::Values("attention", "copy", "elementwise", "gather", "gemm", "reduce"),
+                         ::testing::Values("attention", "copy", "elementwise", "gather", "gemm", "group_moments",
+                                           "grouped_gemm", "indexing", "reduce", "resampling"),
                          [](const auto& info) { return info.param; });
 
 }  // namespace

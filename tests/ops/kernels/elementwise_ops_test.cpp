@@ -25,6 +25,7 @@ const std::map<std::string_view, Reference> kReferences{
     {"mul", REFERENCE(x[0] * x[1])},
     {"div", REFERENCE(x[0] / x[1])},
     {"add_scaled", REFERENCE(at::add(x[0], x[1], -0.5), -0.5)},
+    {"multiply_add", REFERENCE(at::addcmul(x[2], x[0], x[1]))},
     {"addcmul", REFERENCE(at::addcmul(x[0], x[1], x[2], -0.5), -0.5)},
     {"addcdiv", REFERENCE(at::addcdiv(x[0], x[1], x[2], -0.5), -0.5)},
     {"lerp", REFERENCE(at::lerp(x[0], x[1], x[2]))},

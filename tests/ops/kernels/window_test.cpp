@@ -64,6 +64,7 @@ struct Case {
   bool affine = true;
   Addend addend = Addend::None;
   std::string_view activation;
+  bool transposed = false;
   int winograd_tile = 0;  ///< Overrides the rule on sizes.
   std::function<void(at::Tensor& images, at::Tensor& weight)> edit;
 };
@@ -85,6 +86,11 @@ void expect_convolution(const Case& c, std::string_view kernel_name) {
   const at::Tensor padded =
       at::constant_pad_nd(images.to(at::kDouble), {c.padding[1], c.padding_after[1], c.padding[0], c.padding_after[0]});
   at::Tensor expected = at::conv2d(padded, weight.to(at::kDouble), {}, c.stride, Pair{0, 0}, c.dilation, c.groups);
+
+  if (c.transposed) {
+    expected = at::conv_transpose2d(images.to(at::kDouble), weight.to(at::kDouble).transpose(0, 1), {}, c.stride,
+                                    c.padding, Pair{0, 0}, 1, c.dilation);
+  }
 
   Epilogue epilogue;
   at::Tensor scale, bias, addend;
@@ -114,11 +120,11 @@ void expect_convolution(const Case& c, std::string_view kernel_name) {
       epilogue.addend_strides = dims(passed_addend.strides());
     }
     const Convolution work{window_over(images, out.view(), c.size, c.stride, c.dilation, c.padding), c.groups,
-                           dims(weight.strides()), epilogue};
+                           dims(weight.strides()), epilogue, c.transposed};
     const Call call(
         c.winograd_tile != 0 ? make_winograd_convolution(work, c.winograd_tile, target) : make_kernel(work, target),
         {images, weight, scale, bias, passed_addend}, {out.view()});
-    ASSERT_EQ(call.kernel().name(), kernel_name);
+    ASSERT_TRUE(call.kernel().name().starts_with(kernel_name)) << call.kernel().name();
     call.run();
     // tanh caps the largest output at 1, but not the sums whose errors it passes on.
     ASSERT_TRUE(close(out.view(), expected.to(at::kFloat), c.activation == "tanh" ? 5e-5 : 1e-5));
@@ -193,6 +199,19 @@ TEST(Convolution, StreamsLargeWeightsInBlocksOfColumns) {
   }
 }
 
+TEST(Convolution, TakesDeepFiltersInSeveralPasses) {
+  expect_convolution({.batch = 2,
+                      .inputs = 2 * 1103,
+                      .outputs = 2 * 70,
+                      .image = {9, 7},
+                      .size = {3, 3},
+                      .stride = {2, 2},
+                      .groups = 2,
+                      .addend = Addend::Output,
+                      .activation = "relu"},
+                     "convolution");
+}
+
 TEST(Convolution, HandlesDilationsFarWiderThanABand) {
   for (const int64_t groups : {1, 6}) {
     for (const Pair dilation : {Pair{40, 1}, Pair{1, 40}, Pair{40, 40}}) {
@@ -208,6 +227,39 @@ TEST(Convolution, HandlesDilationsFarWiderThanABand) {
                           .layout = Layout::Planar},
                          groups == 1 ? "convolution" : "depthwise");
     }
+  }
+}
+
+TEST(Convolution, LeavesOutTapsThatMeetOnlyPadding) {
+  for (const Layout layout : kLayouts) {
+    for (const int64_t padding : {7, 12}) {
+      expect_convolution({.batch = 2,
+                          .inputs = 18,
+                          .outputs = 74,
+                          .image = {11, 10},
+                          .size = {3, 3},
+                          .dilation = {7, 7},
+                          .padding = {padding, padding},
+                          .groups = 2,
+                          .layout = layout,
+                          .gaps = true,
+                          .addend = Addend::Output},
+                         "convolution_in_parts");
+    }
+  }
+}
+
+TEST(Convolution, TransposedMatchesAtenForAnyWindowAndLayout) {
+  Dice dice;
+  for (int i = 0; i < 100; ++i) {
+    Case c = dice.complete({.inputs = dice.between(1, 19),
+                            .outputs = dice.between(1, 37),
+                            .size = dice.pair(1, 4),
+                            .stride = dice.pair(1, 4),
+                            .dilation = dice.pair(1, 3),
+                            .transposed = true});
+    c.image = {c.image[0] + 2 * c.padding[0], c.image[1] + 2 * c.padding[1]};
+    expect_convolution(c, "convolution_in_parts");
   }
 }
 

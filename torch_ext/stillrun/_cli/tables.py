@@ -115,8 +115,9 @@ def style_of(step: Document) -> str:
 
 
 def fallbacks(steps: Sequence[Document]) -> list[str]:
+    verbs = {"fallback": "falls back"}
     lines = [
-        f"Step {number}, {operators(step)}, falls back: {step['reason']}"
+        f"Step {number}, {operators(step)}, {verbs.get(step['kernel'], 'runs in ATen')}: {step['reason']}"
         for number, step in enumerate(steps)
         if step["kernel"] == "fallback"
     ]

@@ -125,7 +125,12 @@ class Translator:
             return self.builder.call(PRIMITIVES[op], *(given[argument.name] for argument in op._schema.arguments))
         if op is aten.detach_.default:
             return [given["self"]]
-        if op is aten.view.default and self.only_reads and not was_called_view(node):
+        if is_grouped_product(node):
+            op, given = (
+                aten._grouped_mm.default,
+                {"self": given["input"], "mat2": given["weight"], "offs": given["offs"]},
+            )
+        elif op is aten.view.default and self.only_reads and not was_called_view(node):
             # Decomposing turns the model's `reshape` into this wherever the example's strides allow.
             op, given = aten.reshape.default, {"self": given["self"], "shape": given["size"]}
         elif op in OUTER and (len(op._schema.returns) == 1 or all(user.args[1:] == (0,) for user in node.users)):
@@ -137,6 +142,14 @@ class Translator:
 
     def inline(self, subgraph: fx.GraphModule, operands: Sequence[Any]) -> list[Value]:
         return translate(self.builder, subgraph, operands, self.checks_ranks)
+
+
+def is_grouped_product(node: fx.Node) -> bool:
+    """While exported, transformers' experts call an operator written in Python. Eager calls ATen's, if it can."""
+    if str(node.target) != "transformers.grouped_mm_fallback.default":
+        return False
+    _, weight, ends = map(example_of, named_arguments(node).values())
+    return ends.dtype == torch.int32 and all(size * weight.itemsize % 16 == 0 for size in weight.shape[1:])
 
 
 def was_called_view(node: fx.Node) -> bool:

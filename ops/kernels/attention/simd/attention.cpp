@@ -1,5 +1,4 @@
 #include "ops/kernels/attention/attention_loops.h"
-#include "ops/kernels/pointwise/simd/op_loop.h"
 #include "ops/kernels/simd/fold.h"
 #include "ops/kernels/simd/math.h"
 
@@ -7,53 +6,104 @@ namespace stillrun::kernels {
 namespace STILLRUN_ISA {
 namespace {
 
-/// Replaces each score by `adjust(score, key, keys left)` less the greatest of those, and the rest of the row by -inf.
-template <class Adjust>
-STILLRUN_INLINE void shift_row(float* row, int64_t visible, int64_t stride, Adjust adjust) {
-  Vec top = fold<MaxOfNumbers>(
-      visible, [=](int64_t key, int64_t count) __attribute__((always_inline)) {
-        const Vec score = adjust(load(row + key), key, count);
-        store(row + key, count < kLanes ? first_lanes(score, count, splat(-kInfinity)) : score);
-        return score;
-      });
-  top = keep_if(top != -kInfinity, top);
-  int64_t key = 0;
-  for (; key < visible; key += kLanes) {
-    store(row + key, load(row + key) - top);
-  }
-  for (; key < stride; key += kLanes) {
-    store(row + key, splat(-kInfinity));
-  }
+/// Which of the next keys, of which `count` remain, the flags hide.
+STILLRUN_INLINE Ints hidden_by_flags(const Masks& masks, int64_t query, int64_t key, int64_t count) {
+  const ByKey<uint8_t>& flags = masks.flags;
+  const Ints set =
+      load_bytes(flags.data + query * flags.query_stride + key * flags.key_stride, flags.key_stride, count) != 0;
+  return set ^ (masks.hiding.when ? 0 : -1);
 }
 
-void softmax(const Scores& scores) {
-  const Vec scale = splat(scores.scale);
-  const int64_t stride = scores.stride;
-  for (int64_t query = 0; query < scores.queries; ++query) {
-    float* row = scores.data + query * stride;
-    const int64_t visible = lesser(scores.keys, scores.visible + query);
-    if (scores.mask == nullptr) {
-      shift_row(row, visible, stride, [=](Vec score, int64_t, int64_t) { return score * scale; });
-    } else {
-      const float* mask = scores.mask + query * scores.mask_query_stride;
-      shift_row(row, visible, stride, [=, step = scores.mask_key_stride](Vec score, int64_t key, int64_t count) {
-        return fma(score, scale, load_strided(mask + key * step, step, count));
-      });
+STILLRUN_INLINE Vec added(const Masks& masks, int64_t query, int64_t key, int64_t count) {
+  const ByKey<float>& mask = masks.added;
+  return load_strided(mask.data + query * mask.query_stride + key * mask.key_stride, mask.key_stride, count);
+}
+
+/// Scales and masks the scores of each query. Where one is the greatest so far, the running state shrinks to match.
+template <bool kAdds, bool kHides>
+void adjust(const Scores& from, const Running& running) {
+  const Scores scores = from;
+  const Vec scale = splat(scores.scale), fill = splat(scores.masks.hiding.fill);
+  for (int64_t query = 0; query < running.queries; ++query) {
+    float* row = scores.data + query * scores.stride;
+    const int64_t visible = greater(0, lesser(scores.keys, scores.visible + query));
+    const Vec top =
+        across_lanes(fold_in_chains<MaxOfNumbers>(
+                         0, visible,
+                         [&](int64_t key, int64_t count) __attribute__((always_inline)) {
+                           Vec score = kAdds ? fma(load(row + key), scale, added(scores.masks, query, key, count))
+                                             : load(row + key) * scale;
+                           if constexpr (kHides) {
+                             score = hidden_by_flags(scores.masks, query, key, count) ? fill : score;
+                           }
+                           store(row + key, count < kLanes ? first_lanes(score, count, splat(-kInfinity)) : score);
+                           return score;
+                         }),
+                     MaxOfNumbers());
+    for (int64_t key = round_up(visible, kLanes); key < scores.stride; key += kLanes) {
+      store(row + key, splat(-kInfinity));
+    }
+    if (scores.are_first) {
+      running.totals[query] = 0;
+      running.tops[query] = top[0];
+    } else if (top[0] > running.tops[query]) {
+      const Vec share = exp_or_zero(running.tops[query] - top);
+      float* sums = running.sums + query * running.sum_stride;
+      map_row(sums, sums, running.sum_stride, [=](Vec sum) { return sum * share; });
+      running.totals[query] *= share[0];
+      running.tops[query] = top[0];
     }
   }
+}
 
-  apply_in_place(scores.data, scores.queries * stride, [](Vec x) { return exp_or_zero(x); });
-
-  for (int64_t query = 0; query < scores.queries; ++query) {
+void weigh(const Scores& scores, const Running& running) {
+  constexpr void (*kAdjust[2][2])(const Scores&, const Running&) = {{adjust<false, false>, adjust<false, true>},
+                                                                    {adjust<true, false>, adjust<true, true>}};
+  kAdjust[scores.masks.added.data != nullptr][scores.masks.flags.data != nullptr](scores, running);
+  const int64_t stride = scores.stride;
+  for (int64_t query = 0; query < running.queries; ++query) {
     float* row = scores.data + query * stride;
-    // The greatest score adds 1 to the total. So this changes only the total of a row of -inf:
-    // with 1 it stays zeros, and with 0 it becomes NaN.
-    const Vec total = at_least(fold_row<Sum>(row, stride), splat(scores.blind_gives_nan ? 0 : 1));
-    map_row(row, row, stride, [share = 1 / total](Vec x) { return x * share; });
+    const Vec top = splat(running.tops[query] == -kInfinity ? 0 : running.tops[query]);
+    const Vec total = fold_in_chains<Sum>(
+        0, stride, [=](int64_t key, int64_t) __attribute__((always_inline)) {
+          const Vec weight = exp_or_zero(load(row + key) - top);
+          store(row + key, weight);
+          return weight;
+        });
+    running.totals[query] += sum_of_lanes(total)[0];
   }
 }
 
-constexpr AttentionLoops kLoops{softmax};
+void finish(const Running& running, float* out, int64_t out_stride, int64_t columns, bool blind_gives_nan) {
+  for (int64_t query = 0; query < running.queries; ++query) {
+    const float total = running.totals[query];
+    const Vec share = splat(total == 0 && !blind_gives_nan ? 0 : 1 / total);
+    map_row(running.sums + query * running.sum_stride, out + query * out_stride, columns,
+            [=](Vec sum) { return sum * share; });
+  }
+}
+
+KeyRange seen_keys(const Masks& masks, int64_t queries, int64_t keys) {
+  const bool rows_differ = masks.added.query_stride != 0 || masks.flags.query_stride != 0;
+  const auto is_hidden = [&](int64_t key) {
+    Ints hidden = ~Ints{};
+    for (int64_t query = 0; query < (rows_differ ? queries : 1); ++query) {
+      hidden &= masks.flags.data != nullptr ? hidden_by_flags(masks, query, key, keys - key)
+                                            : added(masks, query, key, keys - key) <= kHidingAddend;
+    }
+    return !any(~hidden & (lane_numbers() < static_cast<int32_t>(lesser(keys - key, kLanes))));
+  };
+  int64_t first = 0, last = (keys - 1) / kLanes * kLanes;
+  while (first < last && is_hidden(last)) {
+    last -= kLanes;
+  }
+  while (first < last && is_hidden(first)) {
+    first += kLanes;
+  }
+  return {first, lesser(last + kLanes, keys)};
+}
+
+constexpr AttentionLoops kLoops{weigh, finish, seen_keys};
 
 }  // namespace
 }  // namespace STILLRUN_ISA

@@ -34,6 +34,31 @@ void interleave_planes(const float* from, int64_t channels, int64_t channel_stri
   }
 }
 
+/// Lane `i` of vector `Part` of three interleaved planes takes its pixel from the first two, or else from the third.
+template <int Part>
+constexpr int from_first_planes(int lane) {
+  const int place = Part * kLanes + lane;
+  return place / 3 + (place % 3 == 1 ? kLanes : 0);
+}
+
+template <int Part>
+constexpr int from_third_plane(int lane) {
+  const int place = Part * kLanes + lane;
+  return place % 3 == 2 ? kLanes + place / 3 : lane;
+}
+
+/// The planes of a colour image would leave most of a transposed square empty.
+void interleave_three_planes(const float* from, int64_t channel_stride, int64_t pixels, float* to) {
+  int64_t x = 0;
+  for (; pixels - x >= kLanes; x += kLanes) {
+    const Vec a = load(from + x), b = load(from + channel_stride + x), c = load(from + 2 * channel_stride + x);
+    store(to + 3 * x, shuffle<from_third_plane<0>>(shuffle<from_first_planes<0>>(a, b), c));
+    store(to + 3 * x + kLanes, shuffle<from_third_plane<1>>(shuffle<from_first_planes<1>>(a, b), c));
+    store(to + 3 * x + 2 * kLanes, shuffle<from_third_plane<2>>(shuffle<from_first_planes<2>>(a, b), c));
+  }
+  interleave_planes(from + x, 3, channel_stride, pixels - x, to + 3 * x);
+}
+
 void copy_pixels(const float* from, const ImageLayout& layout, int64_t pixels, float* to) {
   const int64_t channels = layout.channels, channel_stride = layout.channel_stride, x_stride = layout.x_stride;
   if (channel_stride == 1 && x_stride == channels) {
@@ -42,6 +67,8 @@ void copy_pixels(const float* from, const ImageLayout& layout, int64_t pixels, f
     for (int64_t x = 0; x < pixels; ++x) {
       copy(from + x * x_stride, channels, to + x * channels);
     }
+  } else if (x_stride == 1 && channels == 3) {
+    interleave_three_planes(from, channel_stride, pixels, to);
   } else if (x_stride == 1) {
     interleave_planes(from, channels, channel_stride, pixels, to);
   } else {

@@ -1,5 +1,6 @@
 #include "ops/kernels/convolution/winograd_loops.h"
 #include "ops/kernels/product/simd/finish.h"
+#include "ops/kernels/simd/math.h"
 
 // For a finite point, `to_points` weighs the pixels by the coefficients of the polynomial whose roots are the other
 // finite points. For infinity the roots are all of them. `from_points` weighs output i by each point's i-th power.
@@ -107,27 +108,38 @@ STILLRUN_INLINE void finish_pixel(const Vec* sums, const Destination& to, int64_
   }
 }
 
+/// The rounding errors of a tile follow its largest sums. An output may be this many times smaller than their mean.
+constexpr float kWidestRange = 128;
+
+/// Whether the transform can have kept every output of the image. `sizes` adds up the magnitudes of each one's sums.
+template <int Tile>
+STILLRUN_INLINE bool holds_range(const Vec (&sizes)[Tile][Tile], const WinogradTile& tile) {
+  Vec totals[Tile] = {};
+  for_each_register<Tile, Tile>([&](int y, int x) { totals[x] += sizes[y][x]; });
+  for_each_register<1, Tile - 1>([&](int, int x) { totals[0] += totals[x + 1]; });
+  const Vec least = sum_of_lanes(totals[0]) * (1 / (kWidestRange * Tile * Tile * kLanes));
+  bool holds = least[0] < kInfinity;
+  for_each_register<Tile, Tile>([&](int y, int x) __attribute__((always_inline)) {
+    holds &= y >= tile.rows || x >= tile.columns || any(sizes[y][x] >= least);
+  });
+  return holds;
+}
+
 template <class Form>
 bool write_tile(const WinogradTile& tile) {
   constexpr int kTile = Form::kTile, kPatch = kTile + 2;
   Vec sums[kTile][kTile][kVectors];
-  Vec totals[kTile] = {};
+  Vec sizes[kTile][kTile] = {};
   for (int64_t v = 0; v * kLanes < tile.channels; ++v) {
     transform_square<kPatch, kTile, Form::from_points>(
         [&](int y, int x) { return load(tile.products + (y * kPatch + x) * tile.stride + v * kLanes); },
         [&](int y, int x, Vec value) {
           sums[y][x][v] = value;
-          totals[y] += value;
+          sizes[y][x] += abs(value);
         });
   }
 
-  // A total is finite only if all its terms are.
-  Vec total{};
-  STILLRUN_UNROLL
-  for (const Vec& of_row : totals) {
-    total += of_row;
-  }
-  if (!__builtin_isfinite(sum_of_lanes(total)[0])) {
+  if (!holds_range(sizes, tile)) {
     return false;
   }
 

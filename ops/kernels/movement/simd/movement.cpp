@@ -14,20 +14,96 @@ STILLRUN_INLINE void copy_in_chunks(const char* from, char* to, int64_t bytes) {
   __builtin_memcpy(to + bytes - Chunk, from + bytes - Chunk, Chunk);
 }
 
-void copy_runs(const CopyPatch& from) {
+STILLRUN_INLINE void copy_run(const char* from, char* to, int64_t bytes) {
   // Below this, the call of memcpy costs more than its better loop saves.
   constexpr int64_t kLongRun = 16 * sizeof(Vec);
+  if (bytes >= kLongRun) {
+    __builtin_memcpy(to, from, bytes);
+  } else if (bytes >= 4 * kLanes) {
+    copy_in_chunks<sizeof(Vec)>(from, to, bytes);
+  } else if (bytes >= 16) {
+    copy_in_chunks<16>(from, to, bytes);
+  } else if (bytes >= 4) {
+    copy_in_chunks<4>(from, to, bytes);
+  } else {
+    copy_in_chunks<1>(from, to, bytes);
+  }
+}
+
+void copy_runs(const CopyPatch& from) {
   const CopyPatch patch = from;
   const int64_t bytes = patch.columns * patch.in_column_stride;
   for (int64_t row = 0; row < patch.rows; ++row) {
-    const char* in = patch.in + row * patch.in_row_stride;
-    char* out = patch.out + row * patch.out_row_stride;
-    if (bytes >= kLongRun || bytes < 4) {
-      __builtin_memcpy(out, in, bytes);
-    } else if (bytes >= 4 * kLanes) {
-      copy_in_chunks<sizeof(Vec)>(in, out, bytes);
-    } else {
-      copy_in_chunks<4>(in, out, bytes);
+    copy_run(patch.in + row * patch.in_row_stride, patch.out + row * patch.out_row_stride, bytes);
+  }
+}
+
+/// Calls `move(table, dense, bytes)` for each run. Single floats get a loop of their own.
+template <class Move>
+STILLRUN_INLINE void for_each_run(const Runs& from, Move move) {
+  const Runs runs = from;
+  const auto all = [&](int64_t bytes) __attribute__((always_inline)) {
+    for (int64_t i = 0; i < runs.count; ++i) {
+      move(runs.table + runs.offsets[i], runs.dense + i * runs.dense_step, bytes);
+    }
+  };
+  runs.bytes == sizeof(float) ? all(sizeof(float)) : all(runs.bytes);
+}
+
+void read_runs(const Runs& runs) {
+  for_each_run(runs, [](const char* table, char* dense, int64_t bytes) { copy_run(table, dense, bytes); });
+}
+
+void write_runs(const Runs& runs) {
+  for_each_run(runs, [](char* table, const char* dense, int64_t bytes) { copy_run(dense, table, bytes); });
+}
+
+void add_runs(const Runs& runs) {
+  for_each_run(runs, [](char* table, const char* dense, int64_t bytes) {
+    auto* sums = reinterpret_cast<float*>(table);
+    const auto* terms = reinterpret_cast<const float*>(dense);
+    const int64_t count = bytes / 4;
+    if (count == 1) {
+      *sums += *terms;
+      return;
+    }
+    for (int64_t i = 0; i < count; i += kLanes) {
+      store_up_to(sums + i, load_up_to(sums + i, count - i) + load_up_to(terms + i, count - i), count - i);
+    }
+  });
+}
+
+/// Weighs `Vectors` vectors, each of `lanes` lanes. Starting from -0 keeps an only tap exact.
+template <int Vectors>
+STILLRUN_INLINE void weigh_taps(const ResampledRuns& runs, int64_t output, int64_t at, int64_t lanes) {
+  Vec sums[Vectors];
+  STILLRUN_UNROLL
+  for (Vec& sum : sums) {
+    sum = splat(-0.0F);
+  }
+  for (int64_t tap = runs.starts[output]; tap < runs.starts[output + 1]; ++tap) {
+    const float* in = runs.in + runs.sources[tap] * runs.in_step + at;
+    const Vec weight = splat(runs.weights[tap]);
+    STILLRUN_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      sums[v] = fma(load_up_to(in + v * kLanes, lanes), weight, sums[v]);
+    }
+  }
+  STILLRUN_UNROLL
+  for (int v = 0; v < Vectors; ++v) {
+    store_up_to(runs.out + output * runs.out_step + at + v * kLanes, sums[v], lanes);
+  }
+}
+
+void resample(const ResampledRuns& from) {
+  const ResampledRuns runs = from;
+  for (int64_t output = runs.begin; output < runs.end; ++output) {
+    int64_t at = 0;
+    for (; runs.length - at >= 4 * kLanes; at += 4 * kLanes) {
+      weigh_taps<4>(runs, output, at, kLanes);
+    }
+    for (; at < runs.length; at += kLanes) {
+      weigh_taps<1>(runs, output, at, runs.length - at);
     }
   }
 }
@@ -118,6 +194,8 @@ constexpr MovementLoops kLoops{
     .copy_strided = {copy_strided<1>, copy_strided<2>, copy_strided<4>, copy_strided<8>, copy_strided<16>},
     .gather_int32 = gather<int32_t>,
     .gather_int64 = gather<int64_t>,
+    .move_runs = {read_runs, write_runs, add_runs},
+    .resample = resample,
 };
 
 }  // namespace

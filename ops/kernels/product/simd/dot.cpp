@@ -27,7 +27,8 @@ void dots(const Dots& work) {
         x += work.bias.data[i * work.bias.stride];
       }
       if (work.addend.data != nullptr) {
-        x += finish.beta * work.addend.data[i * work.addend.stride];
+        const float term = work.addend.data[i * work.addend.stride];
+        x = finish.gates ? x * term : x + finish.beta * term;
       }
       results[j] = finish.clamps ? at_most(at_least(splat(x), splat(finish.low)), splat(finish.high))[0] : x;
     }

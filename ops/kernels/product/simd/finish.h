@@ -70,7 +70,9 @@ STILLRUN_INLINE void finish_and_store(Vec (&sums)[Rows][Vectors], const Destinat
   if (to.bias != nullptr) {
     by_column(to.bias, [](Vec sum, Vec bias) { return sum + bias; });
   }
-  if (to.addend[0] != nullptr) {
+  if (finish.gates) {
+    update([&](Vec sum, int row, int v) __attribute__((always_inline)) { return sum * read(to.addend[row], v); });
+  } else if (to.addend[0] != nullptr) {
     update([&, beta = splat(finish.beta) ](Vec sum, int row, int v)
                __attribute__((always_inline)) { return fma(read(to.addend[row], v), beta, sum); });
   }

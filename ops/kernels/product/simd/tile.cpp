@@ -69,6 +69,7 @@ template <int Rows, int Vectors>
   const int64_t b_step = strip.b_step, panel_stride = strip.panel_stride;
   const int64_t panel = static_cast<uint64_t>(column) / kPanel;
   const float* const first_b = strip.b + panel * panel_stride + (column - panel * kPanel);
+  const int64_t gap = strip.prefetch_gap;
   uintptr_t ahead = prefetch;
   const int64_t ahead_step = strip.prefetch_step * kSteps;
 
@@ -84,7 +85,7 @@ template <int Rows, int Vectors>
     for (int64_t k = -whole; k != 0; k += kSteps) {
       STILLRUN_UNROLL
       for (int line = 0; line < kPrefetches; ++line) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead + line * 64), 0, 2);
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + line * gap), 0, 2);
       }
       ahead += ahead_step;
       STILLRUN_UNROLL
@@ -115,7 +116,7 @@ STILLRUN_INLINE void multiply_from(const Strip& strip, int64_t column, uintptr_t
     multiply_tile<Rows, Vectors>(strip, column, prefetch);
   }
   if constexpr (Vectors > 1) {
-    multiply_from<Rows, Vectors / 2>(strip, column, prefetch);
+    multiply_from<Rows, Vectors == 4 ? 3 : (Vectors + 1) / 2>(strip, column, prefetch);
   }
 }
 

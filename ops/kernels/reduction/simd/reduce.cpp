@@ -96,7 +96,41 @@ void across(const ReduceRun& run) {
   }
 }
 
+/// The first pass finds the block's mean, and the second, from the cache, the spread around that.
+void add_moments(const MomentBlock& block) {
+  for (int64_t channel = 0; channel < block.channels; channel += kLanes) {
+    const int64_t lanes = lesser(kLanes, block.channels - channel);
+    const auto for_each_pixel = [&](auto body) __attribute__((always_inline)) {
+      const float* pixel = block.pixels + channel;
+      int64_t left = block.count;
+      for (; left >= 4; left -= 4) {
+        STILLRUN_UNROLL
+        for (int chain = 0; chain < 4; ++chain, pixel += block.stride) {
+          body(chain, load_up_to(pixel, lanes));
+        }
+      }
+      for (; left > 0; --left, pixel += block.stride) {
+        body(0, load_up_to(pixel, lanes));
+      }
+    };
+    const auto total = [](const Vec(&chains)[4]) { return (chains[0] + chains[1]) + (chains[2] + chains[3]); };
+    Vec rough[4] = {}, sums[4] = {}, squares[4] = {};
+    for_each_pixel([&](int chain, Vec x) { rough[chain] += x; });
+    const Vec mean = total(rough) / static_cast<float>(block.count);
+    for_each_pixel([&](int chain, Vec x) {
+      sums[chain] += x - mean;
+      squares[chain] = fma(x - mean, x - mean, squares[chain]);
+    });
+    const Vec sum = total(sums), square = total(squares);
+    for (int64_t lane = 0; lane < lanes; ++lane) {
+      add_to(block.moments[channel + lane], {sum[lane], square[lane]}, block.count,
+             static_cast<double>(mean[lane]) - block.origins[channel + lane]);
+    }
+  }
+}
+
 constexpr ReduceLoops kLoops{
+    .add_moments = add_moments,
     .along = {along<Plain<Sum>>, along<Mean>, along<Plain<Max>>, along<Plain<Min>>, along<Norm>},
     .across = {across<Plain<Sum>>, across<Mean>, across<Plain<Max>>, across<Plain<Min>>, across<Norm>},
 };
