@@ -1,6 +1,6 @@
 #include "ops/call.h"
 
-#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/full.h>
 
 #include <cmath>
 
@@ -78,7 +78,8 @@ c10::Scalar to_real(const c10::IValue& value) {
 
 at::Tensor to_tensor(const c10::Scalar& number, c10::ScalarType dtype) {
   at::Tensor tensor;
-  decline_if_refused([&] { tensor = at::scalar_tensor(number, dtype); });
+  // A fill of just one element would let a half-precision number overflow.
+  decline_if_refused([&] { tensor = at::full({2}, number, dtype).select(0, 0); });
   return tensor;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// How a rule gives up on a call. Each reason is what `explain` prints after "step 3 falls back: ", so it says
+// How a rule gives up on a call. Each reason is what `explain` prints for the step, so it says
 // what is the case, in the terms of the user's model.
 
 #include <c10/util/FunctionRef.h>

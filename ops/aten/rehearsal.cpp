@@ -21,7 +21,7 @@ void replace_tensors(Stack& stack, c10::function_ref<c10::IValue(const at::Tenso
     } else if (value.isList()) {
       const c10::impl::GenericList list = value.toList().copy();
       for (int item = 0; std::cmp_less(item, list.size()); ++item) {
-        if (const c10::IValue element = list.get(item); element.isTensor()) {
+        if (const c10::IValue& element = value.toListRef()[item]; element.isTensor()) {
           list.set(item, replace(element.toTensor(), {argument, item}));
         }
       }

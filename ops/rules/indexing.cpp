@@ -127,7 +127,11 @@ void write(Call& call, Mode mode, const Selection& selection, c10::function_ref<
   const TensorSpec eager = rehearse_layout(call);
   const TensorView values = source(), table = call.builder.read(call.tensor(0));
   require(values.dtype == table.dtype, kMixedDtypes);
-  require(!call.op.access[0].written || values.buffer != table.buffer, "it writes a tensor's elements to itself");
+  const auto is_apart = [&](const TensorView& view) {
+    return !call.builder.trace.shares_storage(view.buffer, table.buffer);
+  };
+  require(!call.op.access[0].written || (is_apart(values) && std::ranges::all_of(selection.indices, is_apart)),
+          "it writes to a tensor that may overlap another of its arguments");
   const TensorView out = call.builder.trace.allocate(preserved_spec(table));
   emit(call.builder, mode, selection, table, values, out);
   call.op.access[0].written ? call.give_in_place(out) : call.give(out, eager);

@@ -117,8 +117,10 @@ void normalize_groups(Call& call, int64_t groups) {
 
 void native_group_norm(Call& call) {
   require(std::ranges::count(call.used.slice(1), true) == 0, "the model reads a result that serves the backward pass");
-  require(call.tensor(0).dim() >= 2 && call.tensor(0).size(1) == call["C"].toInt() && call["group"].toInt() > 0,
-          kInvalid);
+  const at::Tensor& input = call.tensor(0);
+  require(input.dim() >= 2 && input.size(0) == call["N"].toInt() && input.size(1) == call["C"].toInt() &&
+              call["group"].toInt() > 0,
+          "N and C are not the input's first sizes");
   normalize_groups(call, call["group"].toInt());
   call.results.resize(call.used.size());
 }

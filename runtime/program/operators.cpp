@@ -1,6 +1,7 @@
 #include "runtime/program/operators.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/interned_strings.h>
 
 #include "runtime/program/deep_copy.h"
 

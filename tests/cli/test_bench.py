@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 import time
 
 import pytest
@@ -90,14 +91,16 @@ def test_the_original_script_stays_unoptimised():
     assert count_tanh() == 1
 
 
-def test_telemetry_is_off_before_onnx_runtime_is_imported(monkeypatch):
+@pytest.mark.parametrize("peer", ["onnxruntime", "openvino"])
+def test_telemetry_is_off_before_a_peer_is_imported(peer, monkeypatch):
     seen = []
 
     def import_module(name):
-        seen.append((name, os.environ.get("ORT_DISABLE_TELEMETRY")))
+        seen.append((name, os.environ.get("ORT_DISABLE_TELEMETRY"), sys.modules.get("openvino_telemetry", True)))
         raise ModuleNotFoundError(name)
 
+    monkeypatch.delitem(sys.modules, "openvino_telemetry", raising=False)
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
     monkeypatch.setattr("stillrun._bench.peers.import_module", import_module)
-    stillrun.bench(nn.Linear(4, 4), torch.ones(1, 4), peers=["onnxruntime"], seconds=0.01)
-    assert seen == [("onnxruntime", "1")]
+    stillrun.bench(nn.Linear(4, 4), torch.ones(1, 4), peers=[peer], seconds=0.01)
+    assert seen == [(peer, "1", None)]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import stillrun
 from eager import check, define, kernels, plan_of, randn
+from stillrun import _torchscript as jit
 
 HEADS = [(2, 3, 11, 14)] * 3, [(1, 2, 5, 8), (1, 2, 19, 8), (1, 2, 19, 8)]
 
@@ -100,8 +101,8 @@ def test_keys_that_a_mask_hides_are_not_read(boolean):
     mask = seen if boolean else torch.zeros(1, 600).masked_fill(~seen, torch.finfo().min)
     expected = F.scaled_dot_product_attention(q, k, v, mask)
     v[:, :, 256:] = math.nan
-    source = "def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor):\n    return F.scaled_dot_product_attention(q, k, v, mask)"
-    torch.testing.assert_close(stillrun.compile(define(source)[0])(q, k, v, mask), expected)
+    fast = stillrun.compile(jit.trace(lambda *inputs: F.scaled_dot_product_attention(*inputs), (q, k, k, mask)))
+    torch.testing.assert_close(fast(q, k, v, mask), expected)
 
 
 def with_added_mask(q, k, v, mask):

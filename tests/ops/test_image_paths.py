@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import stillrun
-from eager import Lambda, assert_agree, kernels, randn
+from eager import Lambda, assert_agree, check, define, kernels, randn
 
 LAYERS = [
     (lambda: nn.GroupNorm(2, 12), "group_moments"),
@@ -53,3 +53,15 @@ def test_a_group_norm_and_its_activation_write_once():
     model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.GroupNorm(4, 16), nn.SiLU(), nn.Conv2d(16, 1, 1)).eval()
     ran = kernels(stillrun.compile(model).explain(torch.randn(1, 3, 9, 9)))
     assert ran == ["convolution", "group_moments", "elementwise", "convolution"]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "F.pad(x.half(), [1, 1], value=-1e9)",
+        "x.half().fill_(1e5)",
+        "torch.native_group_norm(x, None, None, 1, 4, 6, 2, 1e-5)[0]",
+    ],
+)
+def test_odd_arguments_mean_what_they_do_in_eager(expression):
+    check(define(f"def forward(x: Tensor):\n    return {expression}"), [randn((2, 4, 3))], may_raise=True)

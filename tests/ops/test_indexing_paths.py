@@ -81,3 +81,11 @@ def test_a_position_out_of_range_writes_nothing(write):
     with pytest.raises(RuntimeError if "scatter" in write else IndexError, match="index 19 is out of bounds"):
         stillrun.compile(indexing(f"x.{write.format('_')}")[0])(x, *others)
     assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize(
+    "write", ["index_put_([x], y)", "scatter_(0, x, y)", "index_copy_(0, x, y)", "scatter_(0, y, x)"]
+)
+def test_a_tensor_that_is_written_at_its_own_positions_raises_as_in_eager(write):
+    model = define(f"def forward(x: Tensor, y: Tensor):\n    return x.{write}")
+    check(model, [(torch.tensor([2, 0, 1]), torch.tensor([1, 0, 2]))], may_raise=True)

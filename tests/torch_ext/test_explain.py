@@ -58,7 +58,7 @@ class Lines(nn.Module):
 
     def forward(self, x):
         y = self.linear(x)
-        return torch.kron(y, y)
+        return torch.block_diag(y, y)
 
 
 def reloaded(fast):

@@ -51,9 +51,10 @@ def bench(
     """Time a module, a script or an `ExportedProgram` as "stillrun", as the "original", and under each of `peers`.
 
     `inputs` is a tuple of arguments, a mapping of keywords, or one tensor. `fast` is the compiled model, by default
-    made here. The peers are "ts-frozen" and "static-runtime", and "onnxruntime" and "aoti", which take a while to
-    compile. All run on copies, with the threads of `torch.set_num_threads`, and take turns for `seconds` in all. One
-    whose answer is not the original's gets no time. `progress` hears of each stage, and of the share that is done.
+    made here. The peers are "ts-frozen" and "static-runtime", and "onnxruntime", "openvino" and "aoti", which take a
+    while to compile. All run on copies, with the threads of `torch.set_num_threads`, and take turns for `seconds` in
+    all. One whose answer is not the original's gets no time. `progress` hears of each stage, and of the share that is
+    done.
     """
     if unknown := [name for name in peers if name not in PEERS]:
         raise ValueError(f"stillrun: no peer is called '{unknown[0]}'. Choose from {', '.join(PEERS)}")
