@@ -15,11 +15,13 @@ NAME = "sentence-transformers/all-MiniLM-L6-v2"
 headers = set(run(NINJA, "-C", FOLDER, "-t", "deps").split())
 assert any(header.endswith("ATen/core/ivalue.h") for header in headers)
 assert not (found := sorted(header for header in headers if "torch/csrc/jit" in header)), found
-assert "torch::jit::" not in run("nm", "--dynamic", "--undefined-only", "--demangle", FOLDER / "libstillrun.so")
+# The names go without their parameters: those of ATen's own `ClassType::create` include a type that it only declares.
+symbols = run("nm", "--dynamic", "--undefined-only", "--demangle", FOLDER / "libstillrun.so").splitlines()
+assert not (found := [symbol for symbol in symbols if "torch::jit::" in symbol.partition("(")[0]]), found
 
 run(CMAKE, "--install", FOLDER, "--prefix", FOLDER / "prefix")
 embed = build(Path(__file__).parent, f"-DCMAKE_PREFIX_PATH={FOLDER / 'prefix'}", under=FOLDER) / "embed"
-assert str(FOLDER / "prefix") in run("ldd", embed)
+assert str(FOLDER / "prefix") in (libraries := run("ldd", embed)), libraries
 
 tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModel.from_pretrained(NAME)
 fast = stillrun.compile(model, tokenizer("An example.", return_tensors="pt").input_ids)
