@@ -65,6 +65,15 @@ def ir_name(kind):
     return {"VarType": "Tensor", "NumberType": "Scalar"}.get(kind.kind(), str(kind))
 
 
+def is_undefined(schema, args):
+    """Whether the operator itself may end the process, or answer differently each time."""
+    if schema.name.startswith("aten::_fft_"):  # These check no dimension, and read out of bounds.
+        tensor, dims = args[:2]
+        return len(set(dims) & set(range(tensor.dim()))) < len(dims)
+    is_arithmetic = not any(isinstance(arg, torch.Tensor | list) for arg in args)
+    return is_arithmetic and bool({0, 1 + 2j} & set(args))
+
+
 def schemas_by_letter():
     """Those on dicts are left out: the rule for each is the operator itself."""
     groups, ruled = defaultdict(list), _C.operators()
@@ -94,8 +103,8 @@ def test_each_overload_raises_just_what_the_operator_raises(letter, record_prope
         except (KeyError, RuntimeError):
             continue
         for args in calls:
-            if not any(isinstance(arg, torch.Tensor | list) for arg in args) and {0, 1 + 2j} & set(args):
-                continue  # TorchScript's own arithmetic on these may end the process, or give no result.
+            if is_undefined(schema, args):
+                continue
             count += 1
             copies = replicate(args)
             with torch.jit.optimized_execution(False), torch.inference_mode():  # Autograd words a few errors itself.
