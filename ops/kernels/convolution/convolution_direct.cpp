@@ -94,8 +94,7 @@ class DirectConvolution final : public Kernel {
  private:
   /// A block of weights stays in L2 while all the strips of a band pass over it.
   int64_t most_block_columns(Caches caches) const {
-    const bool is_starved = Lookahead::is_starved(geometry_.out_pixels()) && group_floats_ > caches.l1;
-    return is_starved ? 1 : caches.l2 / 16 / used_depth_;
+    return block_floats(tile_, caches, geometry_.out_pixels(), group_floats_, caches.l2 / 16) / used_depth_;
   }
 
   TaskGrid plan_tasks(Target target) const {

@@ -40,9 +40,8 @@ Blocking choose_blocking(const GemmLoops& loops, Panels panels, const TileLoops&
   if (!reads_b_once) {
     // Two blocks take at most half of L2, which bounds the depth. A shallow one takes several tiles.
     block.depth = even_piece(loops.depth, caches.l2 / 4 / width);
-    const int64_t tiles_across =
-        Lookahead::is_starved(m) && loops.depth * n > caches.l1 ? 1 : greater(caches.l2 / 32 / block.depth / width, 1);
-    block.columns = even_piece(n, tiles_across * width, width);
+    const int64_t floats = block_floats(tiles, caches, m, loops.depth * n, caches.l2 / 32);
+    block.columns = even_piece(n, greater(floats / block.depth / width, 1) * width, width);
   }
 
   // With few blocks the tasks need equal numbers of them. Cutting the longer side shares the smaller operand.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/kernels/integers.h"
+#include "ops/kernels/kernel.h"
 #include "ops/kernels/product/tile.h"
 
 namespace stillrun::kernels {
@@ -14,8 +15,7 @@ struct PanelView {
 /// Shares among the strips that pass over one block of packed weights the fetching of another of the same size.
 class Lookahead {
  public:
-  /// With so few strips a product waits for memory, which serves several streams faster than one. Its blocks should
-  /// be one tile wide, so that each panel can be a stream.
+  /// With so few strips a product waits for memory, which serves several streams faster than one.
   static bool is_starved(int64_t rows) { return rows <= 9 * kTileRows; }
 
   Lookahead() = default;
@@ -42,6 +42,15 @@ class Lookahead {
   uintptr_t start_ = 0, share_ = 0;  // The address is only a hint, and may leave its object.
   int64_t step_ = 0, gap_ = 0;
 };
+
+/// The size of a block of the `b_floats` weights that `rows` rows pass over. A block is at least one tile wide.
+inline int64_t block_floats(const TileLoops& tiles, Caches caches, int64_t rows, int64_t b_floats, int64_t usual) {
+  if (tiles.width[kTileRows] == kPanelColumns) {
+    return caches.l2 / 8;  // It takes many such narrow tiles to repay setting up a strip.
+  }
+  // In a block of one tile, each panel can be a stream.
+  return Lookahead::is_starved(rows) && b_floats > caches.l1 ? 0 : usual;
+}
 
 struct Sums {
   float* data;
