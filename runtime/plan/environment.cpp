@@ -31,6 +31,12 @@ bool is_describable(const c10::IValue& value, bool specialized, bool pins_string
 
 }  // namespace
 
+Environment::Environment(const Code& code, const c10::IValue* registers, Signature& signature)
+    : code_(code), registers_(registers), signature_(signature) {
+  // The bound keeps the time linear for a graph of many short segments.
+  slots_.reserve(std::min<size_t>(code.registers.size(), 512));
+}
+
 Environment::Slot Environment::slot(ValueId id) const {
   if (const std::optional<c10::IValue>& constant = code_.registers[id].constant) {
     return *constant;

@@ -15,8 +15,7 @@ class Environment {
   /// A register's value: known, with hollow tensors, or still that of a source outside.
   using Slot = std::variant<c10::IValue, Location>;
 
-  Environment(const Code& code, const c10::IValue* registers, Signature& signature)
-      : code_(code), registers_(registers), signature_(signature) {}
+  Environment(const Code& code, const c10::IValue* registers, Signature& signature);
 
   ops::Builder& builder() { return builder_; }
 
