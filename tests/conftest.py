@@ -8,6 +8,15 @@ from stillrun import _C
 _C.verify_every_pass()
 
 
+def register_for_good(operator, name, register=torch.jit._builtins._register_builtin, kept=[]):  # noqa: B006
+    """TorchScript knows an operator by its id, and would take a later object there for one that a test withdrew."""
+    kept.append(operator)
+    register(operator, name)
+
+
+torch.jit._builtins._register_builtin = register_for_good
+
+
 @pytest.fixture(autouse=True)
 def seeded_on_one_thread():
     torch.set_num_threads(1)
