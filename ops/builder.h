@@ -44,6 +44,12 @@ class Builder {
   /// Gives the tensor's storage a buffer of its own in eager's layout, unless it is an argument's or a weight's.
   TensorView settle(const at::Tensor& tensor);
 
+  /// The same elements in float32, as they were before they were rounded to half precision, if those are at hand.
+  std::optional<at::Tensor> twin_of(const at::Tensor& half);
+
+  /// The two fill their storages, with the same strides.
+  void set_twin(const at::Tensor& half, const at::Tensor& wide);
+
   void emit(Step step);
   template <class Kind>
   void emit(Kind kind, Step::Inputs inputs, const TensorView& output) {
@@ -85,6 +91,7 @@ class Builder {
     bool pinned = false;  // It stands for part of another storage, so it cannot move.
     size_t serial = 0;
     std::shared_ptr<const std::pair<TensorSpec, TensorView>> rearranged;  // Eager's layout and the real one.
+    c10::Storage twin;
   };
 
   Place& place(const at::Tensor& tensor);

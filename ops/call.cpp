@@ -23,6 +23,11 @@ TensorView Call::floats(const c10::IValue& value) const {
   return builder.read(value.toTensor());
 }
 
+TensorView Call::weight(const c10::IValue& value) const {
+  const bool is_half = is_widened && value.isTensor() && c10::isReducedFloatingType(value.toTensor().scalar_type());
+  return is_half ? builder.read(value.toTensor()) : floats(value);
+}
+
 TensorView Call::per_channel(const c10::IValue& value, int64_t channels) const {
   if (value.isNone()) {
     return {};

@@ -23,6 +23,9 @@ struct Lowering {
   const Trace& trace;
   kernels::Target target;
   c10::function_ref<bool(const TensorView&, const kernels::PanelLayout&)> is_held_in_panels;
+
+  /// In which a kernel that asks for those panels of a constant gets them.
+  c10::function_ref<kernels::Encoding(const TensorView&, const kernels::PanelLayout&)> encoding_of;
   bool allows_winograd = true;
   size_t headers = 0;  ///< The tensor headers that the kernels so far need of a frame.
 };

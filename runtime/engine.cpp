@@ -14,6 +14,7 @@
 #include "runtime/program/nesting.h"
 #include "runtime/program/passes/passes.h"
 #include "runtime/weights/ownership.h"
+#include "runtime/weights/reduction.h"
 
 namespace stillrun {
 namespace {
@@ -45,6 +46,9 @@ void check_some_method_runs(std::span<const Graph> methods) {
 
 Engine::Engine(const Program& source, const Options& options, Quiet /*quiet*/)
     : options_(options), weights_(std::make_shared<WeightStore>()) {
+  options_.precision = source.precision;
+  TORCH_CHECK_VALUE(options.linear != Linear::Blas || source.precision == Precision::Float32,
+                    "stillrun: linear='blas' needs the weights as they came, and cannot go with a precision");
   const OwnModes modes;
   program_ = take_ownership(source, *weights_);
   std::vector<Graph> graphs = program_.methods;
@@ -62,7 +66,10 @@ Engine::Engine(const Program& source, const Options& options, Quiet /*quiet*/)
   weights_->settle();
 }
 
-Engine::Engine(const Program& source, const Options& options) : Engine(source, options, Quiet()) {
+Engine::Engine(const Program& source, const Options& options) : Engine(source, options, std::span<const Advice>()) {}
+
+Engine::Engine(const Program& source, const Options& options, std::span<const Advice> advice)
+    : Engine(reduce(source, options.precision, advice).program, options, Quiet()) {
   if (trains_) {
     TORCH_WARN(
         "stillrun: the model is in training mode, so dropout is random and batch norm uses each batch's statistics. "

@@ -13,6 +13,7 @@
 
 namespace stillrun {
 
+struct Advice;
 class Executor;
 class WeightStore;
 
@@ -26,9 +27,11 @@ struct Method {
 class Engine {
  public:
   /// It copies what it needs of `source`, or shares it with another engine.
+  Engine(const Program& source, const Options& options, std::span<const Advice> advice);
   Engine(const Program& source, const Options& options);
 
   const Options& options() const { return options_; }
+  const WeightStore& weights() const { return *weights_; }
   std::vector<std::string> method_names() const;
 
   /// A copy of the program's attribute of that name, if it has one that holds no tensor and no object.

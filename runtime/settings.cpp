@@ -3,6 +3,8 @@
 #include <c10/util/Exception.h>
 #include <c10/util/StringUtil.h>
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 
 namespace stillrun {
@@ -12,6 +14,15 @@ constexpr std::pair<const char*, size_t Options::*> kLimits[] = {
     {"max_plans", &Options::max_plans},
     {"max_plan_bytes", &Options::max_plan_bytes},
     {"max_idle_arena_bytes", &Options::max_idle_arena_bytes}};
+
+constexpr std::array kPrecisions{"float32", "bfloat16", "int8", "int4"};
+
+Precision precision_named(const std::string& text) {
+  const auto* found = std::ranges::find(kPrecisions, text);
+  TORCH_CHECK_VALUE(found != kPrecisions.end(), "stillrun: precision must be one of '", c10::Join("', '", kPrecisions),
+                    "', not '", text, "'");
+  return static_cast<Precision>(found - kPrecisions.begin());
+}
 
 /// Whether the setting is `second`, and not `first`.
 bool choose(const Settings& settings, const char* name, const char* first, const char* second) {
@@ -32,8 +43,13 @@ size_t count(const Settings& settings, const char* name) {
 
 }  // namespace
 
+const char* name(Precision precision) {
+  return kPrecisions.at(static_cast<size_t>(precision));
+}
+
 Settings settings_of(const Options& options) {
   Settings settings{{"linear", options.linear == Linear::Auto ? "auto" : "blas"},
+                    {"precision", name(options.precision)},
                     {"debug", options.debug ? "True" : "False"},
                     {"winograd", options.winograd ? "True" : "False"}};
   for (const auto& [name, limit] : kLimits) {
@@ -55,6 +71,7 @@ Options with_settings(Options options, const Settings& settings) {
     all[name] = text;
   }
   options.linear = choose(all, "linear", "auto", "blas") ? Linear::Blas : Linear::Auto;
+  options.precision = precision_named(all.at("precision"));
   options.debug = choose(all, "debug", "False", "True");
   options.winograd = choose(all, "winograd", "False", "True");
   for (const auto& [name, limit] : kLimits) {

@@ -15,6 +15,7 @@
 #include "torch_ext/builder.h"
 #include "torch_ext/caller.h"
 #include "torch_ext/handle.h"
+#include "torch_ext/reduction.h"
 
 namespace py = pybind11;
 
@@ -43,6 +44,7 @@ void add_report(py::module_& module) {
       .def_readonly("source", &Report::Step::source)
       .def_readonly("reason", &Report::Step::reason)
       .def_readonly("microseconds", &Report::Step::microseconds)
+      .def_readonly("precision", &Report::Step::precision)
       .def_readonly("share", &Report::Step::share)
       .def("__repr__",
            [](const Report::Step& step) { return c10::str(step.kernel, "(", c10::Join(", ", step.ops), ")"); });
@@ -109,8 +111,9 @@ void add_engine(py::module_& module) {
                   translated([](const torch::jit::StrongFunctionPtr& source, const Settings& settings) {
                     return make_engine(import_script(module_calling(*source.function_)), settings);
                   }))
-      .def_static("from_program", translated([](const Program& program, const Settings& settings) {
-                    return make_engine(program, settings);
+      .def_static("from_program",
+                  translated([](const Program& program, const Settings& settings, const std::vector<Advice>& advice) {
+                    return std::make_shared<Engine>(program, with_settings({}, settings), advice);
                   }))
       .def_static("from_file",
                   translated([](const std::filesystem::path& path, const Settings& settings, bool mmap, bool verify) {
@@ -123,10 +126,17 @@ void add_engine(py::module_& module) {
       .def("to_bytes", translated([](const Engine& self, bool packed) {
              return py::bytes(without_gil([&] { return archive_bytes(self, {packed}); }));
            }))
+      .def("to_script_bytes",
+           translated([](const Engine& self) { return py::bytes(without_gil([&] { return unpacked_bytes(self); })); }))
       .def("save", translated([](const Engine& self, const std::filesystem::path& path, bool packed) {
              without_gil([&] { write_archive(self, path, {packed}); });
            }))
       .def("clone", translated([](const Engine& self) { return without_gil([&] { return self.clone(); }); }))
+      .def("reduced", translated([](const Engine& self, const Settings& settings, const std::vector<Advice>& advice) {
+             return without_gil([&] { return reduced(self, settings, advice); });
+           }))
+      .def("tensors", translated([](const Engine& self) { return without_gil([&] { return named_tensors(self); }); }))
+      .def("precision", [](const Engine& self) { return lowest_precision(self); })
       .def("stats", &stats_of)
       .def("trim", [](const Engine& self) { without_gil([&] { self.trim(); }); })
       .def("stand_in", translated([](const EnginePtr& self) { return stand_in(self); }))
@@ -156,6 +166,7 @@ PYBIND11_MODULE(_C, module) {
   stillrun::add_caller_type(module);
   stillrun::add_report(module);
   stillrun::add_builder(module);
+  stillrun::add_advice(module);
   stillrun::add_engine(module);
   stillrun::Turns::wait_by([](c10::function_ref<void()> block) {
     Py_IsInitialized() && PyGILState_Check() ? stillrun::without_gil(block) : block();

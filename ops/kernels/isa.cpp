@@ -1,4 +1,5 @@
 #include <ATen/Version.h>
+#include <ATen/cpu/Utils.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -22,6 +23,15 @@ Caches Caches::of_this_cpu() {
   };
   static const Caches caches{floats(_SC_LEVEL1_DCACHE_SIZE, 32, 64), floats(_SC_LEVEL2_CACHE_SIZE, 256, 2048)};
   return caches;
+}
+
+Extensions Extensions::of_this_cpu() {
+  static const Extensions extensions = [] {
+    const auto capabilities = at::cpu::get_cpu_capabilities();
+    const auto has = [&](const char* flag) { return capabilities.contains(flag) && capabilities.at(flag).toBool(); };
+    return Extensions{has("avx_vnni"), has("avx512_vnni"), has("avx512_bf16")};
+  }();
+  return extensions;
 }
 
 std::string_view name(Isa isa) {

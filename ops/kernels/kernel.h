@@ -9,8 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "ops/kernels/formats/encoding.h"
 #include "ops/kernels/isa.h"
-#include "ops/kernels/panels.h"
 
 namespace at {
 class Tensor;
@@ -32,11 +32,22 @@ struct Caches {
   static Caches of_this_cpu();
 };
 
+/// The instructions that an instruction set does not promise. Each serves only with the set that it extends.
+struct Extensions {
+  bool avx_vnni = false, avx512_vnni = false;
+  bool bfloat16 = false;
+
+  static Extensions of_this_cpu();
+
+  bool has_vnni(Isa isa) const { return isa == Isa::Avx512 ? avx512_vnni : avx_vnni; }
+};
+
 /// What a kernel is made for. It uses at most `threads` threads, and fewer when there is little work.
 struct Target {
   Isa isa = best_isa();
   int threads = 1;
   Caches caches = Caches::of_this_cpu();
+  Extensions extensions = Extensions::of_this_cpu();
 };
 
 /// The memory of one call. Each pointer is aligned to its element only, and nothing past an operand may be touched.
@@ -52,6 +63,7 @@ struct Operands {
 struct Packing {
   size_t input = 1;
   std::optional<PanelLayout> panels;
+  Encoding encoding;  ///< Of the panels, as the kernel was told.
 
   /// A form that only this kind of kernel reads, and that may suit one instruction set or one size.
   size_t derived_bytes = 0;

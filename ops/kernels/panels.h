@@ -1,7 +1,8 @@
 #pragma once
 
 // The one packed form of a weight, on every CPU. A panel holds 16 columns for each step of the depth, padded with
-// zeros. That is a cache line: one vector of AVX-512, two of AVX2 and four of SSE or NEON.
+// zeros. That is a cache line: one vector of AVX-512, two of AVX2 and four of SSE or NEON. formats/encoding.h
+// has the narrower formats.
 
 #include <compare>
 #include <cstdint>
@@ -24,18 +25,11 @@ struct PanelLayout {
 
   int64_t depth() const;
   int64_t elements() const;
-  int64_t packed_floats() const;
 
   /// The elements fill as many floats, in some order.
   bool is_dense() const;
 
   auto operator<=>(const PanelLayout&) const = default;
 };
-
-void pack(const PanelLayout& layout, const float* plain, float* packed);
-void unpack(const PanelLayout& layout, const float* packed, float* plain);
-
-/// Whether `pack` would give these very bytes. It needs memory for one panel only.
-bool packs_to(const PanelLayout& layout, const float* plain, const float* packed);
 
 }  // namespace stillrun::kernels

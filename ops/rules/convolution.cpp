@@ -90,10 +90,10 @@ void convolution(Call& call, int64_t dimensions) {
   require(dimensions >= 1 && dimensions <= 3, kInvalid);
   const bool transposed = is_transposed(*call.op.schema, call.arguments);
   const TensorView input = as_volumes(call.floats(call[0]), dimensions);
-  const Shape weight = as_volumes(call.floats(call[1]), dimensions).transpose(0, transposed ? 1 : 0).shape;
+  const Shape weight = as_volumes(call.weight(call[1]), dimensions).transpose(0, transposed ? 1 : 0).shape;
   require(call.builder.is_constant(call.tensor(1)), "the weight is not a constant");
   const TensorView filters =
-      require_value(as_filters(call.floats(call[1]), transposed), "the weight is not contiguous");
+      require_value(as_filters(call.weight(call[1]), transposed), "the weight is not contiguous");
 
   Windows windows{{weight[2], weight[3], weight[4]},
                   triple_of(call["stride"], dimensions, 1),

@@ -9,7 +9,7 @@ namespace {
 using Kind = kernels::Gather::Kind;
 
 TensorView table_of(Call& call) {
-  TensorView table = call.floats(call[0]);
+  TensorView table = call.weight(call[0]);
   require(table.rank() == 2, kInvalid);
   require(table.is_unit(1), "the table's rows are not contiguous");
   return table;
@@ -61,10 +61,18 @@ void embedding_bag(Call& call) {
   call.results.resize(call.used.size());
 }
 
+std::optional<kernels::PanelLayout> panels(const c10::FunctionSchema& /*schema*/, const Stack& /*arguments*/,
+                                           size_t input, const at::Tensor& table) {
+  if (input != 0 || table.dim() != 2) {
+    return std::nullopt;
+  }
+  return kernels::PanelLayout::of_matrix(table.size(1), table.size(0), table.stride(1), table.stride(0));
+}
+
 }  // namespace
 
 void add_embedding_rules(Registry& registry) {
-  registry.add({"embedding"}, packing(embedding, nullptr));
+  registry.add({"embedding"}, packing(embedding, panels));
   registry.add({"embedding_bag"}, {Tier::Kernel, embedding_bag});
 }
 

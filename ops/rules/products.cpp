@@ -72,7 +72,7 @@ void add_product(Call& call, int64_t rank) {
 }
 
 void grouped_product(Call& call) {
-  const TensorView rows = call.floats(call[0]), matrices = call.floats(call[1]);
+  const TensorView rows = call.floats(call[0]), matrices = call.weight(call[1]);
   require(rows.rank() == 2 && matrices.rank() == 3 && call["offs"].isTensor(),
           "it does not group the rows of a matrix");
   require(call["bias"].isNone() && call["out_dtype"].isNone(), "it has a bias or an out_dtype");
@@ -122,7 +122,9 @@ TensorView emit_product(Call& call, TensorView left, const TensorView& right, co
   const int64_t depth = left.shape[-1];
   const int64_t columns = right.shape[-1];
   require(dtype == c10::kFloat || dtype == c10::kDouble, "a tensor is neither float32 nor float64");
-  require(right.dtype == dtype && (!bias.present() || bias.dtype == dtype), kMixedDtypes);
+  require((right.dtype == dtype || (call.is_widened && c10::isReducedFloatingType(right.dtype))) &&
+              (!bias.present() || bias.dtype == dtype),
+          kMixedDtypes);
   require(right.shape[-2] == depth, kInvalid);
   require(left.numel() > 0 && right.numel() > 0, kEmpty);
   require(!bias.present() || bias.shape == Shape{columns}, "the bias is not a vector with one value for each column");

@@ -95,7 +95,7 @@ void recurrent(Call& call, bool is_lstm) {
     const auto bias = [&](int64_t which) {
       return has_biases ? call.per_channel(parameters[i * per_cell + which], gates * width) : TensorView();
     };
-    cells.push_back({call.floats(parameters[i * per_cell]), call.floats(parameters[i * per_cell + 1]), bias(2), bias(3),
+    cells.push_back({call.weight(parameters[i * per_cell]), call.weight(parameters[i * per_cell + 1]), bias(2), bias(3),
                      states[0].select(0, i), is_lstm ? states[1].select(0, i) : TensorView()});
     require(
         cells[i].input_weight.shape == Shape{gates * width, i < directions ? sequence.shape[2] : directions * width},
@@ -125,8 +125,8 @@ void one_trip(Call& call, bool is_lstm) {
   const TensorView input = call.floats(call[0]), h = call.floats(states[0]);
   require(input.rank() == 2 && h.rank() == 2 && input.shape[0] == h.shape[0], kInvalid);
   const int64_t columns = (is_lstm ? 4 : 3) * h.shape[1];
-  const Cell cell{call.floats(call["w_ih"]),
-                  call.floats(call["w_hh"]),
+  const Cell cell{call.weight(call["w_ih"]),
+                  call.weight(call["w_hh"]),
                   call.per_channel(call["b_ih"], columns),
                   call.per_channel(call["b_hh"], columns),
                   h,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/kernels/coded/coding.h"
 #include "ops/kernels/product/epilogue.h"
 #include "ops/step.h"
 
@@ -27,14 +28,22 @@ class Contraction : public Work {
   /// BLAS applies alpha and the addend, and nothing else of an epilogue.
   virtual bool is_blas() const { return false; }
 
+  virtual bool reads_images() const { return false; }
+
+  /// The panels in which it reads its right operand, if it could multiply those by codes.
+  virtual std::optional<kernels::PanelLayout> panels_for_codes(const Step& step, const Trace& trace) const = 0;
+
   bool operands_fit(const Step& step) const override;
   bool strides_fit(const Step& step) const override;
-  bool may_overwrite(const Step& /*step*/, size_t input) const override { return input == kAddend; }
+  bool may_overwrite(const Step& /*step*/, size_t input) const override {
+    return input == kAddend && !codings.addend && !codings.out;
+  }
   bool may_raise() const override { return false; }
   Contraction* contraction() final { return this; }
   void print(std::ostream& out) const override;
 
   Epilogue epilogue;
+  kernels::Codings codings;
 
  protected:
   Contraction(const char* kind, const Epilogue& epilogue) : Work(kind), epilogue(epilogue) {}

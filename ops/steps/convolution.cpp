@@ -2,6 +2,8 @@
 
 #include <ostream>
 
+#include "ops/kernels/coded/coded_product.h"
+
 namespace stillrun::ops {
 
 bool Convolution::operands_fit(const Step& step) const {
@@ -14,10 +16,20 @@ void Convolution::print(std::ostream& out) const {
   Contraction::print(out << sliding << " groups=" << groups << (transposed ? " transposed" : ""));
 }
 
+kernels::Convolution Convolution::as_kernel(const Step& step) const {
+  return {sliding.window(step), groups, step.inputs[kRight].strides, lower_epilogue(step), transposed};
+}
+
+std::optional<kernels::PanelLayout> Convolution::panels_for_codes(const Step& step, const Trace& /*trace*/) const {
+  const kernels::PanelLayout layout = panels_of(as_kernel(step));
+  return transposed || (layout.columns == 1 && layout.inputs == 1) ? std::nullopt : std::optional(layout);
+}
+
 kernels::KernelPtr Convolution::lower(const Step& step, Lowering& lowering) const {
-  return make_kernel(kernels::Convolution{sliding.window(step), groups, step.inputs[kRight].strides,
-                                          lower_epilogue(step), transposed, lowering.allows_winograd},
-                     lowering.target);
+  kernels::Convolution work = as_kernel(step);
+  work.allows_winograd = lowering.allows_winograd;
+  work.encoding = lowering.encoding_of(step.inputs[kRight], panels_of(work));
+  return codings.left ? make_coded_kernel(work, codings, lowering.target) : make_kernel(work, lowering.target);
 }
 
 }  // namespace stillrun::ops

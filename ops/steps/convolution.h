@@ -12,7 +12,9 @@ struct Convolution final : Contraction {
   Convolution(const Sliding& sliding, int64_t groups) : Contraction(kKind, {}), sliding(sliding), groups(groups) {}
 
   int64_t column_axis(const Step& /*step*/) const override { return 1; }
+  bool reads_images() const override { return true; }
 
+  std::optional<kernels::PanelLayout> panels_for_codes(const Step& step, const Trace& trace) const override;
   bool operands_fit(const Step& step) const override;
   void print(std::ostream& out) const override;
   kernels::KernelPtr lower(const Step& step, Lowering& lowering) const override;
@@ -20,6 +22,9 @@ struct Convolution final : Contraction {
   Sliding sliding;
   int64_t groups;
   bool transposed = false;  ///< The filters have the usual axes all the same, outputs first.
+
+ private:
+  kernels::Convolution as_kernel(const Step& step) const;
 };
 
 }  // namespace stillrun::ops

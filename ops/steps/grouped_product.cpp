@@ -5,7 +5,7 @@
 namespace stillrun::ops {
 
 bool GroupedProduct::operands_fit(const Step& step) const {
-  if (!step.has_inputs(kEnds + 1) || !step.inputs[kRows].holds_floats(2) || !step.inputs[kMatrices].holds_floats(3)) {
+  if (!step.has_inputs(kEnds + 1) || !step.inputs[kRows].holds_floats(2) || step.inputs[kMatrices].rank() != 3) {
     return false;
   }
   const Shape &rows = step.inputs[kRows].shape, &matrices = step.inputs[kMatrices].shape;
@@ -19,8 +19,9 @@ bool GroupedProduct::strides_fit(const Step& step) const {
 
 kernels::KernelPtr GroupedProduct::lower(const Step& step, Lowering& lowering) const {
   const TensorView &rows = step.inputs[kRows], &matrices = step.inputs[kMatrices];
-  return make_kernel(kernels::GroupedGemm{rows.shape[0], rows.strides[0], step.outputs[0].strides[0],
-                                          kernels::grouped_panels(matrices.shape.dims(), matrices.strides)},
+  const kernels::PanelLayout panels = kernels::grouped_panels(matrices.shape.dims(), matrices.strides);
+  return make_kernel(kernels::GroupedGemm{rows.shape[0], rows.strides[0], step.outputs[0].strides[0], panels,
+                                          lowering.encoding_of(matrices, panels)},
                      lowering.target);
 }
 

@@ -12,7 +12,8 @@ std::optional<Element> element_of(c10::ScalarType dtype) {
   static constexpr std::pair<c10::ScalarType, Element> kElements[] = {
       {c10::kFloat, Element::Float}, {c10::kDouble, Element::Double}, {c10::kLong, Element::Int64},
       {c10::kInt, Element::Int32},   {c10::kShort, Element::Int16},   {c10::kChar, Element::Int8},
-      {c10::kByte, Element::UInt8},  {c10::kBool, Element::Bool}};
+      {c10::kByte, Element::UInt8},  {c10::kBool, Element::Bool},     {c10::kBFloat16, Element::BFloat16},
+      {c10::kHalf, Element::Float16}};
   for (const auto& [type, element] : kElements) {
     if (type == dtype) {
       return element;

@@ -2,7 +2,7 @@
 
 #include <ostream>
 
-#include "ops/kernels/product/gemm.h"
+#include "ops/kernels/coded/coded_product.h"
 #include "ops/steps/blas.h"
 #include "ops/trace.h"
 
@@ -16,7 +16,7 @@ bool Product::operands_fit(const Step& step) const {
   const int64_t depth = step.inputs[kLeft].shape[-1];
   return step.inputs[kLeft].shape == out.narrow(-1, 0, depth).shape &&
          step.inputs[kRight].shape == out.narrow(-2, 0, depth).shape &&
-         (blas ? epilogue.is_linear() && !step.inputs[kScale].present() : out.dtype == c10::kFloat);
+         (!blas || (epilogue.is_linear() && !step.inputs[kScale].present()));
 }
 
 bool Product::strides_fit(const Step& step) const {
@@ -27,16 +27,30 @@ void Product::print(std::ostream& out) const {
   Contraction::print(out << (blas ? " blas" : ""));
 }
 
+kernels::Gemm Product::as_gemm(const Step& step, const Trace& trace) const {
+  const TensorView& left = step.inputs[kLeft];
+  const TensorView& right = step.inputs[kRight];
+  const TensorView& out = step.outputs[0];
+  return {out.shape.dims(),          left.shape[-1],      left.strides, right.strides, out.strides,
+          is_packable(right, trace), lower_epilogue(step)};
+}
+
+std::optional<kernels::PanelLayout> Product::panels_for_codes(const Step& step, const Trace& trace) const {
+  const kernels::Gemm work = as_gemm(step, trace);
+  const bool can =
+      !blas && work.constant_b && work.sizes.back() >= kernels::kFewestPanelColumns && can_take_codes(work);
+  return can ? std::optional(panels_of(work)) : std::nullopt;
+}
+
 kernels::KernelPtr Product::lower(const Step& step, Lowering& lowering) const {
   if (blas) {
     return make_blas_kernel(step, lowering.headers);
   }
-  const TensorView& left = step.inputs[kLeft];
-  const TensorView& right = step.inputs[kRight];
-  const TensorView& out = step.outputs[0];
-  return make_kernel(kernels::Gemm{out.shape.dims(), left.shape[-1], left.strides, right.strides, out.strides,
-                                   is_packable(right, lowering.trace), lower_epilogue(step)},
-                     lowering.target);
+  kernels::Gemm work = as_gemm(step, lowering.trace);
+  if (work.constant_b) {
+    work.encoding = lowering.encoding_of(step.inputs[kRight], panels_of(work));
+  }
+  return codings.left ? make_coded_kernel(work, codings, lowering.target) : make_kernel(work, lowering.target);
 }
 
 bool is_packable(const TensorView& right, const Trace& trace) {

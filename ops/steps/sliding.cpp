@@ -13,7 +13,7 @@ kernels::Window Sliding::window(const Step& step) const {
 bool maps_images(const Step& step) {
   const TensorView& in = step.inputs[0];
   const TensorView& out = step.outputs[0];
-  return in.holds_floats(4) && out.holds_floats(4) && in.shape[0] == out.shape[0];
+  return in.rank() == 4 && out.rank() == 4 && in.shape[0] == out.shape[0];
 }
 
 std::ostream& operator<<(std::ostream& out, const Sliding& sliding) {

@@ -13,7 +13,7 @@ struct Sliding {
   kernels::Window window(const Step& step) const;
 };
 
-/// Whether the step's first input and its output are float32 batches of as many images.
+/// Whether the step's first input and its output are batches of as many images.
 bool maps_images(const Step& step);
 
 std::ostream& operator<<(std::ostream& out, const Sliding& sliding);

@@ -56,7 +56,7 @@ auto reading(const Input& input, const char* otherwise, const Read& read) {
   }
 }
 
-void write_to(c10::function_ref<void(std::string_view)> sink, const Engine& engine, const SaveOptions& options) {
+void write_to(c10::function_ref<void(std::string_view)> sink, const Engine& engine, bool packed) {
   // PyTorch ends the process if a write fails while it closes the archive, so it is never told of a failure.
   std::exception_ptr failure;
   const Write write = [&](const void* data, size_t size) {
@@ -69,10 +69,20 @@ void write_to(c10::function_ref<void(std::string_view)> sink, const Engine& engi
     }
     return size;
   };
-  options.packed ? write_packed({{Archive::kMain, &engine}}, write) : write_format_1(engine, write);
+  packed ? write_packed({{Archive::kMain, &engine}}, write) : write_format_1(engine, write);
   if (failure) {
     std::rethrow_exception(failure);
   }
+}
+
+std::string bytes_of(const Engine& engine, bool packed) {
+  std::string bytes;
+  write_to([&](std::string_view part) { bytes += part; }, engine, packed);
+  return bytes;
+}
+
+bool needs_format_2(const Engine& engine, const SaveOptions& options) {
+  return options.packed || engine.weights().has_rounded_weights() || engine.options().precision != Precision::Float32;
 }
 
 }  // namespace
@@ -98,14 +108,16 @@ Archive read_archive(const std::shared_ptr<Input>& input, const LoadOptions& opt
 }
 
 std::string archive_bytes(const Engine& engine, const SaveOptions& options) {
-  std::string bytes;
-  write_to([&](std::string_view part) { bytes += part; }, engine, options);
-  return bytes;
+  return bytes_of(engine, needs_format_2(engine, options));
+}
+
+std::string unpacked_bytes(const Engine& engine) {
+  return bytes_of(engine, /*packed=*/false);
 }
 
 void write_archive(const Engine& engine, const std::filesystem::path& path, const SaveOptions& options) {
   Draft draft(path);
-  write_to([&](std::string_view part) { draft.write(part); }, engine, options);
+  write_to([&](std::string_view part) { draft.write(part); }, engine, needs_format_2(engine, options));
   draft.commit();
 }
 

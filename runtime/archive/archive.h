@@ -36,6 +36,9 @@ Archive read_archive(const std::shared_ptr<Input>& input, const LoadOptions& opt
 
 std::string archive_bytes(const Engine& engine, const SaveOptions& options = {});
 
+/// Format 1, even for rounded weights, which it then holds at the size that they came in.
+std::string unpacked_bytes(const Engine& engine);
+
 /// Replaces the file in one step, once its new contents are on the disk.
 void write_archive(const Engine& engine, const std::filesystem::path& path, const SaveOptions& options);
 

@@ -6,13 +6,17 @@
 //
 //     weight 3072 ()                              its bytes, which `weights/0` holds as they are
 //     weight 2359296 ("float32" (0, 1, 768, ...)) the format and the `Placement` of `weights/1.0`, `weights/1.1`, ...
-//     tensor "Float" 1 0 (768, 768) (768, 1)      its dtype, weight, offset, sizes and strides
-//     program "main" text ("debug" = "False")     the name, form and options of `programs/0`
+//     weight 2359296 ("int8" (0, ...) "Float" (1, 128, 0, 0, 0))  and unless it is float32, the dtype and the
+//     `Encoding` tensor "Float" 1 0 (768, 768) (768, 1)      its dtype, weight, offset, sizes and strides program
+//     "main" text ("debug" = "False")     the name, form and options of `programs/0`
 //
 // A program in the form `text` is as runtime/program/text.h has it. A `script` is a TorchScript archive, in which each
 // dense tensor is a scalar that holds a tensor's number. A `whole_script` holds its own tensors, since its objects have
 // code that reads them as they load.
 
+#include <bit>
+
+#include "ops/kernels/formats/encoding.h"
 #include "runtime/archive/archive.h"
 #include "runtime/archive/zip.h"
 
@@ -40,6 +44,12 @@ auto fields_of(Part& part) {
   auto& at = part.layout;
   return std::array{&part.offset, &at.groups,        &at.columns,  &at.height,   &at.width,
                     &at.inputs,   &at.column_stride, &at.y_stride, &at.x_stride, &at.input_stride};
+}
+
+/// Those of an `Encoding` after its format. The ends of the range are the bits of floats.
+inline std::array<int64_t, 5> numbers_of(const kernels::Encoding& encoding) {
+  return {static_cast<int64_t>(encoding.inputs), encoding.group, encoding.is_smoothed ? 1 : 0,
+          std::bit_cast<uint32_t>(encoding.low), std::bit_cast<uint32_t>(encoding.high)};
 }
 
 /// Takes all the bytes that it is given, and gives their count.

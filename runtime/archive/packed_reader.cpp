@@ -23,7 +23,7 @@ bool has_product_within(c10::IntArrayRef factors, int64_t limit) {
 
 bool lies_within(const Placement& part, int64_t bytes) {
   const kernels::PanelLayout& layout = part.layout;
-  const int64_t room = bytes / static_cast<int64_t>(sizeof(float)) - part.offset;
+  const int64_t room = bytes / static_cast<int64_t>(c10::elementSize(part.dtype)) - part.offset;
   return has_product_within({layout.groups, layout.columns, layout.height, layout.width, layout.inputs}, room) &&
          std::min({layout.groups, layout.columns, layout.height, layout.width, layout.inputs}) > 0 &&
          layout == layout.canonical() && layout.is_dense();
@@ -69,30 +69,56 @@ class Reader {
     return counts;
   }
 
-  Placement read_placement(int64_t bytes) {
-    const std::string format = tokens_.string();
-    TORCH_CHECK_NOT_IMPLEMENTED(format == "float32", "it has weights in the format '", format,
+  kernels::Format read_format() {
+    using enum kernels::Format;
+    const std::string text = tokens_.string();
+    for (const kernels::Format format : {Float32, BFloat16, Float16, Int8, Int4}) {
+      if (text == name(format)) {
+        return format;
+      }
+    }
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "it has weights in the format '", text,
                                 "', which this release does not know. Upgrade stillrun");
+  }
+
+  kernels::Encoding read_encoding(kernels::Format format) {
+    using kernels::Encoding;
+    const Dims numbers = read_counts();
+    check(numbers.size() == numbers_of({}).size() && numbers[0] <= static_cast<int64_t>(Encoding::Inputs::OwnCodes),
+          "an encoding has the wrong numbers");
+    const auto real = [&](size_t i) { return std::bit_cast<float>(static_cast<uint32_t>(numbers[i])); };
+    return {format, static_cast<Encoding::Inputs>(numbers[0]), numbers[1], numbers[2] != 0, real(3), real(4)};
+  }
+
+  std::pair<Placement, kernels::Encoding> read_part(int64_t bytes) {
+    kernels::Encoding encoding{read_format()};
     const Dims counts = read_counts();
     Placement part;
     check(counts.size() == fields_of(part).size(), "a placement has too few or too many numbers");
     for (size_t i = 0; i < counts.size(); ++i) {
       *fields_of(part)[i] = counts[i];
     }
+    if (encoding.format != kernels::Format::Float32) {
+      part.dtype = read_dtype();
+      encoding = read_encoding(encoding.format);
+    }
+    check(part.dtype == c10::kFloat || part.exact_encoding() != kernels::Encoding(), "panels hold no floats");
     check(lies_within(part, bytes), "panels lie outside their weight");
-    return part;
+    check(is_valid(part.layout, encoding), "panels have an encoding that does not fit them");
+    return {part, encoding};
   }
 
   std::shared_ptr<Weight> read_weight() {
     const size_t number = archive_.weights.size();
     const int64_t bytes = read_count();
     std::set<Placement> parts;
-    std::map<Placement, c10::Storage> panels;
+    std::map<Placement, Panels> panels;
     tokens_.list("(", ")", [&] {
-      const Placement part = read_placement(bytes);
+      const auto [part, encoding] = read_part(bytes);
       const std::string record = weight_record(number, parts.size());
       check(parts.insert(part).second, "a weight has the same panels twice");
-      panels[part] = zip_.storage(record, part.layout.packed_floats() * sizeof(float), maps_);
+      panels[part] = {encoding,
+                      zip_.storage(record, kernels::PanelParts(part.layout, encoding).floats * sizeof(float), maps_)};
     });
     if (parts.empty()) {
       return std::make_shared<Weight>(zip_.storage(weight_record(number), bytes, maps_));
@@ -133,7 +159,12 @@ class Reader {
       tokens_.expect("=");
       settings[name] = tokens_.string();
     });
-    return {decode(form, zip_.text(program_record(archive_.programs.size()))), with_settings({}, settings)};
+    Archive::Entry entry{decode(form, zip_.text(program_record(archive_.programs.size()))),
+                         with_settings({}, settings)};
+    if (form != "whole_script") {  // That has its weights unpacked, so they are rounded again.
+      entry.program.precision = entry.options.precision;
+    }
+    return entry;
   }
 
   Program decode(std::string_view form, std::string content) {

@@ -102,10 +102,15 @@ class Writer {
     const std::shared_ptr<Weight> weight = store.find(storage);
     std::vector<std::string> parts;
     for (const Placement& part : store.panels_of(storage)) {
-      add_record(weight_record(number, parts.size()), weight->panels(part));
+      const auto [encoding, bytes] = weight->panels(part);
+      add_record(weight_record(number, parts.size()), bytes);
       std::vector<int64_t> fields;
       std::ranges::for_each(fields_of(part), [&](const int64_t* field) { fields.push_back(*field); });
-      parts.push_back(c10::str("\"float32\" (", c10::Join(", ", fields), ")"));
+      parts.push_back(c10::str(std::quoted(name(encoding.format)), " (", c10::Join(", ", fields), ")"));
+      if (encoding.format != kernels::Format::Float32) {
+        parts.back() +=
+            c10::str(" ", std::quoted(c10::toString(part.dtype)), " (", c10::Join(", ", numbers_of(encoding)), ")");
+      }
     }
     if (parts.empty()) {
       const Weight::Lease lease = weight ? weight->lease() : nullptr;

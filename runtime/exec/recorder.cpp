@@ -79,6 +79,8 @@ void Recorder::add_nodes(const Plan& plan) {
     }
     const Plan::Description& description = plan.descriptions[i];
     step.kernel = node.kernel->name();
+    const std::optional<kernels::Packing> packing = node.kernel->packing();
+    step.precision = packing ? name(packing->encoding.format) : c10::getDtypeNames(description.output.first).first;
     step.reason = description.why_in_aten;
     step.output = names[node.first_output] + " " + describe(description.output.first, description.output.second);
     for (const auto& [dtype, shape] : description.inputs) {

@@ -40,7 +40,7 @@ class Assembler {
       : trace_(trace),
         weights_(weights),
         plan_(plan),
-        lowering_{trace, {.threads = plan.signature.threads}, is_held_in_panels_, options.winograd},
+        lowering_{trace, {.threads = plan.signature.threads}, is_held_in_panels_, encoding_of_, options.winograd},
         bases_(trace.buffers.size(), kUnseen) {
     for (uint32_t i = 0; i < boundary.size(); ++i) {
       bases_[boundary[i]] = i;
@@ -133,10 +133,10 @@ class Assembler {
       values.push_back(add_value(form.mutable_data()));
     };
     if (packing.panels) {
-      add(weight->panels({view.offset, *packing.panels}));
+      add(weight->panels({view.offset, *packing.panels, view.dtype}).bytes);
     }
     if (packing.derived_bytes > 0) {
-      add(weight->derived(view.offset, kernel));
+      add(weight->derived(view.offset, view.dtype, kernel));
     }
     return values;
   }
@@ -190,7 +190,13 @@ class Assembler {
       [this](const TensorView& view, const kernels::PanelLayout& layout) {
         const Buffer& buffer = trace_.buffer(view);
         return buffer.kind == Buffer::Kind::Weight && view.step == 0 &&
-               weights_.panels_of(buffer.tensor.storage()).contains({view.offset, layout});
+               weights_.panels_of(buffer.tensor.storage()).contains({view.offset, layout, view.dtype});
+      };
+  std::function<kernels::Encoding(const TensorView&, const kernels::PanelLayout&)> encoding_of_ =
+      [this](const TensorView& view, const kernels::PanelLayout& layout) {
+        const Placement part{view.offset, layout, view.dtype};
+        const std::shared_ptr<Weight> weight = weights_.find(trace_.buffer(view).tensor.storage());
+        return weight ? weight->encoding_of(part) : part.exact_encoding();
       };
   ops::Lowering lowering_;
   std::vector<uint32_t> bases_;  // Of each buffer: its block, or its place in the boundary.

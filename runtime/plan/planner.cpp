@@ -27,7 +27,7 @@ std::shared_ptr<const Plan> try_plan(const Code& code, Position start, const c10
   if (rolls_loops && trace.steps.size() > kMostSteps) {
     return nullptr;
   }
-  optimize(trace, options);
+  optimize(trace, options, weights);
   environment.record_sharing();
   assemble(trace, boundary, options, weights, *plan);
   for (const Results::Item& item : plan->results.items) {

@@ -3,6 +3,7 @@
 #include <ATen/core/class_type.h>
 
 #include "ops/aten/rehearsal.h"
+#include "runtime/plan/widening.h"
 
 namespace stillrun {
 namespace {
@@ -10,6 +11,7 @@ namespace {
 using Kind = Instruction::Kind;
 
 /// A step has at most 8 entries in the value table, and one rule emits at most 2,048 steps, so all fit 16 bits.
+/// With narrow weights, each product may gain a step that codes its input.
 constexpr size_t kMaxSteps = 6000;
 
 /// Beyond this, the remaining trips of a loop run one at a time, which keeps plans small.
@@ -57,8 +59,9 @@ std::optional<Position> Tracer::advance(Position position) {
   const auto next_if = [&](bool done) { return done ? std::optional(position + 1) : std::nullopt; };
   switch (instruction.kind) {
     case Kind::Call:
-      return next_if(builder_.trace.steps.size() < kMaxSteps ? call(instruction)
-                                                             : decline("the plan before it is full"));
+      return next_if(builder_.trace.steps.size() < kMaxSteps / (weights_.has_narrow_panels() ? 2 : 1)
+                         ? call(instruction)
+                         : decline("the plan before it is full"));
     case Kind::GetAttr:
       return next_if(get_attribute(instruction));
     case Kind::SetAttr:
@@ -208,6 +211,10 @@ bool Tracer::apply(const Instruction& instruction, ops::Stack& stack) {
     used.push_back(code_.registers[id].read);
   }
   ops::Call call{op, builder_, stack, used, blas_only_};
+  if (weights_.has_half_panels() && call_in_float32(call, weights_)) {
+    stack = std::move(call.results);
+    return true;
+  }
   if (!op.has_static_shapes) {
     op.rule(call);
   } else if (std::optional<std::string> reason = builder_.attempt([&] { op.rule(call); })) {

@@ -1,6 +1,5 @@
 #include "runtime/weights/ownership.h"
 
-#include "runtime/program/deep_copy.h"
 #include "runtime/program/passes/passes.h"
 #include "runtime/weights/sharing.h"
 
@@ -15,13 +14,7 @@ c10::Storage copy_of_state(const c10::Storage& storage) {
 
 }  // namespace
 
-Program take_ownership(const Program& source, WeightStore& store) {
-  const State state =
-      find_state(source.methods, [&](const ops::Operator& op, ops::Stack& stack) { store.evaluate(op, stack); });
-  DeepCopy copy_attributes(on_new_storage(
-      [&](const c10::Storage& storage) { return state.holds(storage) ? copy_of_state(storage) : store.add(storage); }));
-  DeepCopy copy_literal(on_new_storage([&](const c10::Storage& storage) { return store.add(storage); }));
-
+Program copy_program(const Program& source, DeepCopy& copy_attributes, DeepCopy& copy_literal) {
   Program program = source;
   program.root = copy_attributes(source.root).toObject();
   for (Graph& graph : program.methods) {
@@ -34,6 +27,15 @@ Program take_ownership(const Program& source, WeightStore& store) {
     }
   }
   return program;
+}
+
+Program take_ownership(const Program& source, WeightStore& store) {
+  const State state =
+      find_state(source.methods, [&](const ops::Operator& op, ops::Stack& stack) { store.evaluate(op, stack); });
+  DeepCopy copy_attributes(on_new_storage(
+      [&](const c10::Storage& storage) { return state.holds(storage) ? copy_of_state(storage) : store.add(storage); }));
+  DeepCopy copy_literal(on_new_storage([&](const c10::Storage& storage) { return store.add(storage); }));
+  return copy_program(source, copy_attributes, copy_literal);
 }
 
 std::vector<std::shared_ptr<Weight>> adopt_storages(const ObjectPtr& root) {

@@ -1,9 +1,13 @@
 #pragma once
 
+#include "runtime/program/deep_copy.h"
 #include "runtime/program/program.h"
 #include "runtime/weights/store.h"
 
 namespace stillrun {
+
+/// With copies of the root and of the constants in the graphs.
+Program copy_program(const Program& source, DeepCopy& copy_attributes, DeepCopy& copy_literal);
 
 /// The program with a copy of its state, and with its other tensors in `store`. Once that has settled, no edit to
 /// `source` reaches the result.

@@ -1,5 +1,7 @@
 #include "runtime/weights/store.h"
 
+#include <ranges>
+
 #include "ops/decline.h"
 #include "ops/tensor/header.h"
 #include "runtime/program/nesting.h"
@@ -32,8 +34,9 @@ c10::Storage WeightStore::add(const c10::Storage& source) {
 void WeightStore::settle() {
   for (const auto& [storage, entry] : entries_) {
     for (const Placement& part : panels_of(entry.weight->storage())) {
-      entry.weight->panels(part);
+      narrowest_ = std::max(narrowest_, entry.weight->panels(part).encoding.format);
     }
+    has_rounded_weights_ = has_rounded_weights_ || entry.weight->is_rounded();
   }
   for (const auto& entry : borrowed_) {
     const auto& [source, weight] = entry.second;
@@ -79,16 +82,25 @@ void WeightStore::add_call(const Instruction& instruction, const ops::Stack& con
   std::unordered_set<const void*> objects;
   for (size_t input = 0; input < constants.size(); ++input) {
     for_each_tensor(constants[input], [&](const at::Tensor& tensor) {
-      const bool is_packable = packs && is_plain(tensor) && tensor.scalar_type() == c10::kFloat && tensor.numel() > 0;
+      const c10::ScalarType dtype = tensor.scalar_type();
+      const bool is_half = dtype == c10::kBFloat16 || dtype == c10::kHalf;
+      const bool is_packable = packs && is_plain(tensor) && (dtype == c10::kFloat || is_half) && tensor.numel() > 0;
       const auto layout =
           is_packable && op.find_panels ? op.find_panels(*op.schema, constants, input, tensor) : std::nullopt;
-      if (layout) {
-        entry_of(tensor).panels.insert({tensor.storage_offset(), *layout});
-      } else if (is_packable && op.name == c10::aten::embedding) {
-        entry_of(tensor);  // It reads rows from either form, so a tied table is held once.
-      } else {
-        add_plain(tensor, /*kept=*/false, objects);
+      if (!layout) {
+        return add_plain(tensor, /*kept=*/false, objects);
       }
+      Entry& entry = entry_of(tensor);
+      const Placement part{tensor.storage_offset(), *layout, dtype};
+      const Role role = op.name == c10::aten::embedding              ? Role::Table
+                        : op.schema->argumentIndexWithName("groups") ? Role::Filters
+                                                                     : Role::Matrix;
+      entry.parts[part] = std::max(entry.parts[part], role);
+      // An embedding reads rows from either form, so a tied table is held once.
+      if (role != Role::Table || is_half || entry.weight->is_rounded()) {
+        entry.panels.insert(part);
+      }
+      has_half_panels_ = has_half_panels_ || is_half;
     });
   }
 }
@@ -119,6 +131,21 @@ std::set<Placement> WeightStore::panels_of(const c10::Storage& storage) const {
   const bool serve =
       found != entries_.end() && !found->second.is_read_plain && cover(found->second.panels, storage.nbytes());
   return serve ? found->second.panels : std::set<Placement>();
+}
+
+std::map<Placement, WeightStore::Role> WeightStore::parts_of(const c10::Storage& storage) const {
+  const Entry& entry = entries_.at(storage.unsafeGetStorageImpl());
+  const auto parts = std::views::keys(entry.parts);
+  const bool serve = !entry.is_read_plain && cover({parts.begin(), parts.end()}, storage.nbytes());
+  return serve ? entry.parts : std::map<Placement, Role>();
+}
+
+std::vector<std::pair<Placement, WeightStore::Role>> WeightStore::all_parts() const {
+  std::vector<std::pair<Placement, Role>> all;
+  for (const auto& [storage, entry] : entries_) {
+    std::ranges::copy(parts_of(entry.weight->storage()), std::back_inserter(all));
+  }
+  return all;
 }
 
 void WeightStore::keep(const c10::IValue& value) {

@@ -13,6 +13,9 @@ namespace stillrun {
 /// weight in it. Nothing is added once it has settled.
 class WeightStore {
  public:
+  /// What reads a part of a weight. Where several do, the later in this list counts.
+  enum class Role : uint8_t { Filters, Matrix, Table };
+
   /// Gives the storage of a weight with the same bytes: one that another model holds, or else one that borrows them.
   c10::Storage add(const c10::Storage& source);
 
@@ -27,6 +30,15 @@ class WeightStore {
 
   /// The panels that serve every operator that reads the storage, whatever the shapes. Empty if there are none.
   std::set<Placement> panels_of(const c10::Storage& storage) const;
+
+  /// The same with those of embeddings, which read panels only if a product needs them or they are narrow.
+  std::map<Placement, Role> parts_of(const c10::Storage& storage) const;
+  std::vector<std::pair<Placement, Role>> all_parts() const;
+
+  bool has_half_panels() const { return has_half_panels_; }  ///< Of a weight whose own dtype is a half.
+  bool has_rounded_weights() const { return has_rounded_weights_; }
+  bool has_narrow_panels() const { return has_half_panels_ || has_rounded_weights_; }
+  kernels::Format narrowest_format() const { return narrowest_; }
 
   /// From now on, the elements of each weight in `value` can be read. Other tensors are ignored.
   void keep(const c10::IValue& value);
@@ -47,6 +59,7 @@ class WeightStore {
   struct Entry {
     std::shared_ptr<Weight> weight;
     std::set<Placement> panels;
+    std::map<Placement, Role> parts;
     bool is_read_plain = false;
     Weight::Lease kept;
   };
@@ -59,6 +72,8 @@ class WeightStore {
   std::unordered_map<const c10::StorageImpl*, std::pair<c10::Storage, std::shared_ptr<Weight>>> borrowed_;
   std::mutex mutex_;           // For `kept`.
   bool aliases_known_ = true;  // A sparse tensor or a custom class could hold any weight unseen.
+  bool has_half_panels_ = false, has_rounded_weights_ = false;
+  kernels::Format narrowest_ = kernels::Format::Float32;
 };
 
 }  // namespace stillrun

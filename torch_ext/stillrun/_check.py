@@ -9,7 +9,7 @@ import torch
 from stillrun._call import Call, outcome
 from stillrun._compare import Difference, compare, worst
 from stillrun._messages import cause_of
-from stillrun._originals import callable_copy, unoptimised
+from stillrun._originals import callable_copy, precision_of, unoptimised
 
 
 def check(fast: Callable[..., Any], original: Any, inputs: Any) -> Difference:
@@ -22,19 +22,31 @@ def check(fast: Callable[..., Any], original: Any, inputs: Any) -> Difference:
     Returns the largest difference, or raises an `AssertionError` with it as the argument if rounding cannot explain it.
     Inputs that both models refuse prove nothing, and raise a `ValueError`. Copies are what runs, so the state of a
     module, the inputs and the seed stay as they are.
+
+    For a model with narrow weights, the error is the norm of the difference over that of the original's answer.
     """
+    return check_within_rounding(fast, original, inputs, precision_of(fast))
+
+
+def check_within_rounding(
+    fast: Callable[..., Any], original: Any, inputs: Any, precision: str = "float32"
+) -> Difference:
     calls = [Call.of(each) for each in (inputs if isinstance(inputs, list) else [inputs])]
     if not calls:
         raise ValueError("stillrun: check needs at least one set of inputs, but the list is empty")
     ours, theirs = callable_copy(fast), callable_copy(original)
     with unoptimised(original):
-        largest = worst([difference(ours, theirs, call, f"call {number}") for number, call in enumerate(calls)])
+        largest = worst(
+            [difference(ours, theirs, call, f"call {number}", precision) for number, call in enumerate(calls)]
+        )
     if not largest.is_tolerable:
         raise AssertionError(largest)
     return largest
 
 
-def difference(fast: Callable[..., Any], original: Callable[..., Any], call: Call, place: str) -> Difference:
+def difference(
+    fast: Callable[..., Any], original: Callable[..., Any], call: Call, place: str, precision: str
+) -> Difference:
     generator = torch.default_generator.clone_state()  # Another thread may draw between the two calls.
     expected, got = attempt(original, call, generator), attempt(fast, call, generator)
     if isinstance(expected, Exception):
@@ -45,7 +57,7 @@ def difference(fast: Callable[..., Any], original: Callable[..., Any], call: Cal
         return Difference(place, "an answer", f"an error ({cause_of(expected)})", math.inf)
     if isinstance(got, Exception):
         return Difference(place, f"an error ({cause_of(got)})", "an answer", math.inf)
-    return worst(compare(got[part], expected[part], f"{place}, {part}") for part in expected)
+    return worst(compare(got[part], expected[part], f"{place}, {part}", precision) for part in expected)
 
 
 def attempt(model: Callable[..., Any], call: Call, generator: torch.Generator) -> dict[str, Any] | Exception:

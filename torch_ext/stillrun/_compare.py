@@ -14,6 +14,9 @@ from stillrun._trees import leaves_with_paths
 # Relative, by the bytes of a real number. The absolute tolerance is a tenth of that, times the largest expected value.
 TOLERANCES = {1: 0.25, 2: 4e-2, 4: 1e-3, 8: 1e-8}
 
+# By the precision of a model's weights: a `relative_error` above this is a sign of trouble.
+USUAL_ERRORS = {"float16": 0.03, "bfloat16": 0.03, "int8": 0.15, "int4": 0.5}
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -43,7 +46,37 @@ def worst(differences: Iterable[Difference]) -> Difference:
     return max(differences, key=severity, default=Difference())
 
 
-def compare(got: Any, expected: Any, place: str) -> Difference:
+def relative_error(got: Any, expected: Any) -> float:
+    """The norm of the difference of all floating tensors, over that of the expected ones. Masks' values do not count."""
+    differences, norms = 0.0, 0.0
+    for (_, ours), (_, theirs) in zip(leaves_with_paths(got), leaves_with_paths(expected), strict=False):
+        if isinstance(theirs, Tensor) and theirs.is_floating_point() and theirs.numel():
+            if describe(ours) != describe(theirs):
+                return math.inf
+            ours, theirs = ours.to_dense().double(), theirs.to_dense().double()
+            sizes = theirs.abs().nan_to_num(0, 0)
+            same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+            differences += float((ours - theirs).masked_fill(same, 0).nan_to_num(math.inf).square().sum())
+            norms += float(sizes.masked_fill(sizes > scale_of(sizes), 0).square().sum())
+    return math.sqrt(differences / norms) if norms else math.inf if differences else 0.0
+
+
+def compare_by_norm(got: Any, expected: Any, place: str, precision: str) -> Difference:
+    """For a model with narrow weights. An integer may be a rank or a class, which rounding can change."""
+    ours, theirs = (
+        [describe(x) if isinstance(x, Tensor) else type(x) for _, x in leaves_with_paths(y)] for y in (got, expected)
+    )
+    if ours != theirs:
+        return compare(got, expected, place)
+    error = relative_error(got, expected)
+    return Difference(
+        place, f"the answer at {precision}", "the original's, by their norms", error, USUAL_ERRORS[precision]
+    )
+
+
+def compare(got: Any, expected: Any, place: str, precision: str = "float32") -> Difference:
+    if precision != "float32":
+        return compare_by_norm(got, expected, place, precision)
     ours, theirs = ({pytree.keystr(path): x for path, x in leaves_with_paths(y)} for y in (got, expected))
     if ours.keys() != theirs.keys():
         return Difference(place, f"the parts {list(ours)}", f"{list(theirs)}", math.inf)

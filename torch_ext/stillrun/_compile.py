@@ -1,7 +1,7 @@
 """The two ways to make a model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import IO, Any, Literal, TypedDict, Unpack
 
 import torch
@@ -13,10 +13,12 @@ from stillrun._files import ModelFile
 from stillrun._messages import naming_lack_of_memory, quiet_torchscript
 from stillrun._model import Model
 from stillrun._originals import is_plain_module
+from stillrun._precision import Request, reduce
 
 
 class Options(TypedDict, total=False):
     linear: Literal["auto", "blas"]
+    precision: Literal["float32", "bfloat16", "int8", "int4"] | None
     winograd: bool
     debug: bool
     max_plans: int
@@ -25,7 +27,7 @@ class Options(TypedDict, total=False):
 
 
 def settings_of(options: Mapping[str, object]) -> dict[str, str]:
-    settings = {name: str(value) for name, value in options.items()}
+    settings = {name: str(value) for name, value in options.items() if (name, value) != ("precision", None)}
     _C.check_settings(settings)  # before any slow work
     return settings
 
@@ -37,6 +39,8 @@ def compile(
     example_kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
+    calibration: Any = None,
+    keep_float: str | Sequence[str] | None = None,
     **options: Unpack[Options],
 ) -> Model:
     """Compile a module, an `ExportedProgram`, or a scripted or traced module or function.
@@ -47,20 +51,36 @@ def compile(
 
     The result has its own copy of the weights, so later edits to the original do not reach it.
 
+    `precision` is "bfloat16", "int8" or "int4" for the weights of products, convolutions and embeddings, and changes the
+    answers: `stats().error` has by how much on the examples. `calibration`, a list of real inputs as for `check`, makes
+    it faster and finer. The modules whose names match a pattern of `keep_float` stay as they are.
+
     `linear="blas"` sends every matrix product to ATen's BLAS, and `winograd=False` keeps convolutions direct.
     `debug=True` poisons dead memory and checks guards between values, which is slow. `max_plans`, `max_plan_bytes` and
     `max_idle_arena_bytes` cap what is kept between calls.
     """
     settings = settings_of(options)
+    request = Request.of(settings, calibration, keep_float)
+    settings.pop("precision", None)
+    example = None
+    if example_inputs is not None or example_kwargs is not None:
+        args, kwargs = Call.of(() if example_inputs is None else example_inputs)
+        example = Call(args, {**kwargs, **(example_kwargs or {})})
+    compiled = compile_as_it_is(model, example, dynamic_shapes, settings)
+    if isinstance(model, torch.export.ExportedProgram) and model.example_inputs:
+        example = Call(tuple(model.example_inputs[0]), dict(model.example_inputs[1]))
+    return reduce(compiled, request, [example] if example else [])
+
+
+def compile_as_it_is(model: Any, example: Call | None, dynamic_shapes: Any, settings: dict[str, str]) -> Model:
     if isinstance(model, Model):
         raise TypeError("stillrun: the model is compiled already. For another copy of it, use copy.deepcopy")
-    if example_inputs is not None or example_kwargs is not None:
+    if example:
         if not is_plain_module(model):
             raise TypeError(f"stillrun: examples are for a plain nn.Module, but the model is a {type(model).__name__}")
         from stillrun._capture import compile_module  # here, since it takes seconds to import
 
-        args, kwargs = Call.of(() if example_inputs is None else example_inputs)
-        return compile_module(model, Call(args, {**kwargs, **(example_kwargs or {})}), dynamic_shapes, settings)
+        return compile_module(model, example, dynamic_shapes, settings)
     if dynamic_shapes is not None:
         raise TypeError("stillrun: dynamic_shapes needs example inputs")
 
@@ -98,21 +118,29 @@ def load(
     mmap: bool = True,
     verify: bool = False,
     plain_results: bool = False,
+    calibration: Any = None,
+    keep_float: str | Sequence[str] | None = None,
     **options: Unpack[Options],
 ) -> Model:
     """Open a file that `Model.save`, `torch.export.save` or `torch.jit.save` wrote, or read it from a file object.
 
     The content tells which, and any other file is refused with what it is and what to do.
-    Each option of `compile` replaces that in the file. Such a file is code, so load only what you trust.
+    Each option of `compile` replaces that in the file, but weights that have been rounded keep their precision.
+    Such a file is code, so load only what you trust.
 
     A file saved with `packed=True` is mapped unless `mmap=False`, and its weights' checksums are checked only with
     `verify=True`. With `plain_results=True`, a dict with the same fields stands for each result of a library's class,
     so that library is not imported.
     """
     settings = settings_of(options)
+    request = Request.of(settings, calibration, keep_float)
     file = ModelFile.of(path)
     with naming_lack_of_memory(file.name):
         if not file.is_export():
-            return Model(file.read_engine(settings, bool(mmap), bool(verify)), plain_results=plain_results)
-        model = compile(file.read_export(), **options)
+            if request.calibration or request.keep_float:
+                del settings["precision"]
+            model = Model(file.read_engine(settings, bool(mmap), bool(verify)), plain_results=plain_results)
+            return model if "precision" in settings else reduce(model, request)
+        calls = request.calibration or None  # A generator has been used up.
+        model = compile(file.read_export(), calibration=calls, keep_float=keep_float, **options)
     return Model(model._engine, plain_results=True) if plain_results else model

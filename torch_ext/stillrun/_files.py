@@ -90,7 +90,7 @@ class ModelFile:
         with self.open() as file:
             is_packed = kind_of(file) == "packed"
             file.seek(0)
-            return load_script(io.BytesIO(engine.to_bytes(False)) if is_packed else file)
+            return load_script(io.BytesIO(engine.to_script_bytes()) if is_packed else file)
 
     def read_export(self) -> torch.export.ExportedProgram:
         from stillrun._fx.archive import read_program  # here, since it takes seconds to import

@@ -15,6 +15,9 @@ from stillrun._trees import Tree, describe, rebuild
 # The attribute of the program that holds the layout as a Python literal. Saved files have it.
 ATTRIBUTE = "_stillrun_layout"
 
+# That which lists the attribute and the original name of each weight.
+NAMES = "_stillrun_names"
+
 
 @dataclass(frozen=True)
 class Conventions:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from stillrun import _C
-from stillrun._layout import ATTRIBUTE, Layout
+from stillrun._layout import ATTRIBUTE, NAMES, Layout
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Stats:
     plan_bytes: int
     arena_bytes: int
     weight_bytes: int
+    precision: str = "float32"  # that which was asked for, or else the narrowest of the weights
+    error: float | None = None  # that `compile` or `load` measured when it reduced the precision
 
 
 class StandIn:
@@ -63,6 +65,7 @@ class Model(_C.Caller, torch.jit.ScriptModule):
         torch.jit.ScriptModule.__init__(self)
         self.training = False
         self._engine = engine
+        self._error: float | None = None
         self._stand_in = StandIn(engine)
         engine.bind(self, "forward")
         self.forward = Method(self._stand_in, "forward")
@@ -80,7 +83,7 @@ class Model(_C.Caller, torch.jit.ScriptModule):
     def __getattr__(self, name: str) -> Any:
         """A script's numbers, strings and containers of those can be read, as they are now."""
         for value in self._engine.attribute(name) if "_engine" in vars(self) else ():
-            if name != ATTRIBUTE:
+            if name not in (ATTRIBUTE, NAMES):
                 return value
         return super().__getattr__(name)
 
@@ -103,7 +106,8 @@ class Model(_C.Caller, torch.jit.ScriptModule):
         """Write the model, its current state and its options, for `stillrun.load` and for C++ on any CPU.
 
         `path` has the old contents or the new, never a part. It may also be a file object that is open for writing.
-        `packed=True` writes format 2, which loads in milliseconds. Otherwise the file is a TorchScript archive.
+        `packed=True` writes format 2, which loads in milliseconds, and so does a model with rounded weights. Otherwise
+        the file is a TorchScript archive.
         """
         if _extra_files:  # torch.jit.save passes them
             raise TypeError("stillrun: a saved model holds no extra files")
@@ -114,7 +118,7 @@ class Model(_C.Caller, torch.jit.ScriptModule):
 
     def stats(self) -> Stats:
         """Count calls, plans and bytes."""
-        return Stats(**self._engine.stats())
+        return Stats(**self._engine.stats(), precision=self._engine.precision(), error=self._error)
 
     def trim(self) -> None:
         """Give the memory of plans and idle frames back to the system. Calls may be running."""

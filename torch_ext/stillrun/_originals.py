@@ -24,6 +24,10 @@ def is_plain_module(model: Any) -> bool:
     return isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule)
 
 
+def precision_of(model: Any) -> str:
+    return model._engine.precision() if isinstance(model, Model) else "float32"
+
+
 def load_script(file: IO[bytes]) -> torch.jit.ScriptModule:
     with quiet_torchscript():
         script: torch.jit.ScriptModule = jit.load(file, map_location="cpu")

@@ -12,6 +12,10 @@ std::optional<int> winograd_tile(const Convolution& work, Isa isa) {
   if (work.groups != 1 || window.size != kThrees || window.stride != kOnes || window.dilation != kOnes) {
     return std::nullopt;
   }
+  // The transformed filters are floats, which would undo the saving of integers many times over.
+  if (work.encoding.is_integer() || PanelParts(panels_of(work), work.encoding).tap_depth != window.in_sizes[1]) {
+    return std::nullopt;
+  }
   const Geometry g(window);
   const int lanes = loops_for<TileLoops>(isa).lanes;
   const auto vectors = [&](int64_t channels) { return static_cast<double>(ceil_div(channels, lanes)); };
@@ -57,12 +61,12 @@ PanelLayout Filters::panels() const {
       .canonical();
 }
 
-Segments Filters::segments(const PixelStrides& tap_strides, TapRun y, TapRun x) const {
+Segments Filters::segments(const PixelStrides& tap_strides, TapRun y, TapRun x, int64_t tap_depth) const {
   Segments segments;
   for (int64_t i = 0; i < y.count; ++i) {
     for (int64_t j = 0; j < x.count; ++j) {
       const int64_t tap = (y.first + i * y.step) * width + x.first + j * x.step;
-      const Segment next{tap_strides.offset(0, i, j), tap * inputs * kPanelColumns, inputs};
+      const Segment next{tap_strides.offset(0, i, j), tap * tap_depth * kPanelColumns, inputs};
       if (!segments.empty() && segments.back().a_offset + segments.back().depth == next.a_offset &&
           segments.back().b_offset + segments.back().depth * kPanelColumns == next.b_offset) {
         segments.back().depth += inputs;
@@ -72,6 +76,10 @@ Segments Filters::segments(const PixelStrides& tap_strides, TapRun y, TapRun x) 
     }
   }
   return segments;
+}
+
+PanelLayout panels_of(const Convolution& work) {
+  return Filters(work).panels();
 }
 
 KernelPtr make_kernel(const Convolution& work, Target target) {

@@ -58,10 +58,10 @@ struct Filters {
   Packing packing(Form form, int lanes, int64_t floats) const;
 
   PanelLayout panels() const;
-  int64_t group_floats() const { return round_up(outputs, kPanelColumns) * depth(); }
 
   /// The depth of those panels over a channels-last input. Taps that are adjacent in it share a segment.
-  Segments segments(const PixelStrides& tap_strides, TapRun y, TapRun x) const;
+  /// Each tap takes `tap_depth` steps of the panels.
+  Segments segments(const PixelStrides& tap_strides, TapRun y, TapRun x, int64_t tap_depth) const;
 
   int64_t groups;
   int64_t outputs, inputs;  ///< The channels of one group.

@@ -1,40 +1,22 @@
+#include <algorithm>
+
 #include "ops/kernels/convolution/convolution.h"
 #include "ops/kernels/convolution/convolution_schedule.h"
 #include "ops/kernels/convolution/window_bands.h"
-#include "ops/kernels/product/strips.h"
+#include "ops/kernels/formats/panel_reader.h"
 
 namespace stillrun::kernels {
 namespace {
 
-/// Visits the pixels of a band in row-major order.
-struct Cursor {
-  int64_t image = 0, y = 0, x = 0;
-
-  /// At most to the end of the row.
-  void advance(int64_t pixels, const Band& band) {
-    x += pixels;
-    if (x == band.columns) {
-      x = 0;
-      if (++y == band.rows) {
-        y = 0;
-        ++image;
-      }
-    }
-  }
+/// Segments that lie within `span` steps of the panels from step `k` on, which is where their offsets count from.
+struct Pass {
+  Segments segments;
+  int64_t k = 0, span = 0;
 };
 
-/// Lists `count` pixels of one row.
-template <class Float>
-void point(Float** pointers, int64_t count, Float* band, const PixelStrides& strides, const Cursor& first) {
-  Float* pixel = band + strides.offset(first.image, first.y, first.x);
-  for (int64_t i = 0; i < count; ++i) {
-    pointers[i] = pixel + i * strides.x;
-  }
-}
-
 /// Into passes of at most that depth. There is always one.
-std::vector<Segments> cut_depth(const Segments& segments, int64_t most) {
-  std::vector<Segments> passes(1);
+std::vector<Pass> cut_depth(const Segments& segments, int64_t most) {
+  std::vector<Pass> passes(1);
   int64_t room = most;
   for (Segment rest : segments) {
     while (rest.depth > 0) {
@@ -43,9 +25,16 @@ std::vector<Segments> cut_depth(const Segments& segments, int64_t most) {
         room = most;
       }
       const int64_t depth = lesser(rest.depth, room);
-      passes.back().push_back({rest.a_offset, rest.b_offset, depth});
+      passes.back().segments.push_back({rest.a_offset, rest.b_offset, depth});
       rest = {rest.a_offset + depth, rest.b_offset + depth * kPanelColumns, rest.depth - depth};
       room -= depth;
+    }
+  }
+  for (auto& [parts, k, span] : passes) {
+    k = parts.empty() ? 0 : std::ranges::min(parts, {}, &Segment::b_offset).b_offset / kPanelColumns;
+    for (Segment& part : parts) {
+      part.b_offset -= k * kPanelColumns;
+      span = greater(span, part.b_offset / kPanelColumns + part.depth);
     }
   }
   return passes;
@@ -56,6 +45,7 @@ class DirectConvolution final : public Kernel {
   DirectConvolution(const Convolution& work, const Filters& filters, TapRun y, TapRun x, Target target)
       : geometry_(work.window),
         filters_(filters),
+        reader_(filters.panels(), work.encoding, target.isa),
         used_depth_(greater(y.count * x.count * filters.inputs, 1)),
         tile_(loops_for<TileLoops>(target.isa)),
         finish_(make_finish(work.epilogue, target.isa)),
@@ -63,18 +53,19 @@ class DirectConvolution final : public Kernel {
         bands_(geometry_, !geometry_.channels_last() || geometry_.padded(), target),
         // Two blocks take at most half of L2.
         block_depth_(even_piece(used_depth_, target.caches.l2 / 4 / tile_.width[kTileRows])),
-        passes_(cut_depth(filters_.segments(bands_.tap_strides(), y, x), block_depth_)),
-        group_floats_(filters_.group_floats()),
+        passes_(cut_depth(filters_.segments(bands_.tap_strides(), y, x, reader_.parts().tap_depth), block_depth_)),
         block_columns_(even_piece(filters_.outputs, most_block_columns(target.caches), tile_.width[kTileRows])),
         group_blocks_(ceil_div(filters_.outputs, block_columns_)),
-        task_floats_(bands_.scratch_floats() + (passes_.size() > 1 ? bands_.most_pixels() * block_columns_ : 0)),
+        widened_floats_(reader_.scratch_floats(block_columns_, std::ranges::max(passes_, {}, &Pass::span).span)),
+        task_floats_(bands_.scratch_floats() + widened_floats_ +
+                     (passes_.size() > 1 ? bands_.most_pixels() * block_columns_ : 0)),
         grid_(plan_tasks(target)) {}
 
   std::string_view name() const override { return "convolution"; }
 
   size_t scratch_bytes() const override { return grid_.tasks() * task_floats_ * sizeof(float); }
 
-  std::optional<Packing> packing() const override { return Packing{.panels = filters_.panels()}; }
+  std::optional<Packing> packing() const override { return reader_.packing(); }
 
   void run(const Operands& operands) const override {
     const EpilogueOperands call(operands);
@@ -94,7 +85,8 @@ class DirectConvolution final : public Kernel {
  private:
   /// A block of weights stays in L2 while all the strips of a band pass over it.
   int64_t most_block_columns(Caches caches) const {
-    return block_floats(tile_, caches, geometry_.out_pixels(), group_floats_, caches.l2 / 16) / used_depth_;
+    return block_floats(tile_, caches, geometry_.out_pixels(), reader_.parts().group_floats, caches.l2 / 16) /
+           used_depth_;
   }
 
   TaskGrid plan_tasks(Target target) const {
@@ -110,38 +102,38 @@ class DirectConvolution final : public Kernel {
     return lesser(kTileRows * row_bytes / used_depth_, row_bytes / 2);
   }
 
-  /// Fetches the next pass of the same columns, or else the first of the next ones.
-  Lookahead lookahead(const Strip& strip, int64_t pixels, int64_t block, int64_t pass) const {
-    const int64_t depth = filters_.depth(), columns = strip.end;
-    if (pass + 1 < std::ssize(passes_)) {
-      return {tile_,       strip.b, strip.panel_stride, pixels, columns, passes_[pass + 1][0].b_offset / kPanelColumns,
-              block_depth_};
-    }
-    if (block + 1 == filters_.groups * group_blocks_ || passes_[0].empty()) {
-      return {};
-    }
-    return {tile_,
-            strip.b + round_up(columns, kPanelColumns) * depth,
-            strip.panel_stride,
-            pixels,
-            columns,
-            passes_[0][0].b_offset / kPanelColumns,
-            block_depth_};
+  PanelReader::Block weights_of(int64_t block, int64_t pass) const {
+    const int64_t column = block % group_blocks_ * block_columns_;
+    return {block / group_blocks_, column, lesser(block_columns_, filters_.outputs - column), passes_[pass].k,
+            passes_[pass].span};
   }
 
-  /// Adds one pass to a block of output channels for a band. The sums wait in `partial` until the last pass.
-  void multiply(const EpilogueOperands& call, const Band& band, const float* input, int64_t block, int64_t pass,
-                float* partial) const {
-    static constexpr Finish kPlainStore;
-    const int64_t group = block / group_blocks_, begin = block % group_blocks_ * block_columns_;
-    const int64_t channel = group * filters_.outputs + begin;
+  /// Fetches the next pass of the same columns, or else the first of the next ones.
+  Lookahead lookahead(const float* weights, int64_t pixels, int64_t block, int64_t pass) const {
     const bool is_last = pass + 1 == std::ssize(passes_);
-    Strip strip{.end = lesser(block_columns_, filters_.outputs - begin),
-                .segments = passes_[pass].data(),
-                .segment_count = std::ssize(passes_[pass]),
-                .b = call.right + group * group_floats_ + begin * filters_.depth(),
+    if (is_last && (block + 1 == filters_.groups * group_blocks_ || passes_[0].segments.empty())) {
+      return {};
+    }
+    PanelReader::Block next = is_last ? weights_of(block + 1, 0) : weights_of(block, pass + 1);
+    next.depth = block_depth_;
+    return reader_.lookahead(tile_, weights, next, pixels);
+  }
+
+  /// Adds one pass to a block of output channels for a band. The sums wait in scratch until the last pass.
+  void multiply(const EpilogueOperands& call, const Band& band, const float* input, int64_t block, int64_t pass,
+                float* scratch) const {
+    static constexpr Finish kPlainStore;
+    const PanelReader::Block part = weights_of(block, pass);
+    const PanelView weights = reader_.read(call.right, part, scratch);
+    float* const partial = scratch + widened_floats_;
+    const int64_t group = part.group, channel = group * filters_.outputs + part.column;
+    const bool is_last = pass + 1 == std::ssize(passes_);
+    Strip strip{.end = part.columns,
+                .segments = passes_[pass].segments.data(),
+                .segment_count = std::ssize(passes_[pass].segments),
+                .b = weights.data,
                 .b_step = kPanelColumns,
-                .panel_stride = filters_.depth() * kPanelColumns,
+                .panel_stride = weights.stride,
                 .finish = is_last ? &finish_ : &kPlainStore,
                 .scale = is_last ? offset_unless_null(call.scale, channel) : nullptr,
                 .bias = is_last ? offset_unless_null(call.bias, channel) : nullptr,
@@ -158,7 +150,7 @@ class DirectConvolution final : public Kernel {
     // Time spent on one block fetches the weights of the next. An only block leaves it free to fetch the next strip's
     // outputs, which a shallow product would otherwise wait for.
     const bool only_block = filters_.groups * group_blocks_ == 1 && passes_.size() == 1;
-    const Lookahead ahead = lookahead(strip, band.pixels(), block, pass);
+    const Lookahead ahead = lookahead(call.right, band.pixels(), block, pass);
     strip.prefetch_step = output_prefetch_step();
 
     Cursor pixel;
@@ -187,16 +179,16 @@ class DirectConvolution final : public Kernel {
 
   Geometry geometry_;
   Filters filters_;
+  PanelReader reader_;
   int64_t used_depth_;
   const TileLoops& tile_;
   Finish finish_;
   PixelStrides addend_;
   Bands bands_;
   int64_t block_depth_;
-  std::vector<Segments> passes_;
-  int64_t group_floats_;
+  std::vector<Pass> passes_;
   int64_t block_columns_, group_blocks_;
-  int64_t task_floats_;
+  int64_t widened_floats_, task_floats_;
   TaskGrid grid_;
 };
 

@@ -77,7 +77,7 @@ class ConvolutionInParts final : public Kernel {
 
   size_t scratch_bytes() const override { return scratch_bytes_; }
 
-  std::optional<Packing> packing() const override { return Packing{.panels = filters_.panels()}; }
+  std::optional<Packing> packing() const override { return parts_[0].kernel->packing(); }
 
   void run(const Operands& operands) const override {
     std::array<void*, 5> inputs{};

@@ -25,6 +25,7 @@ struct Convolution {
   /// The window slides over the output, and spreads each pixel of the input there. It has one group.
   bool transposed = false;
   bool allows_winograd = true;
+  Encoding encoding;  ///< Of the panels of the weight.
 };
 
 /// The image has stride 1 along the channels. Every window holds a pixel, and NaN wins Max.
@@ -38,6 +39,8 @@ struct Pool {
   Kind kind = Kind::Max;
   Window window;
 };
+
+PanelLayout panels_of(const Convolution& work);
 
 KernelPtr make_kernel(const Convolution& work, Target target);
 KernelPtr make_kernel(const Pool& work, Target target);

@@ -65,7 +65,8 @@ Band Bands::first_of(Range pixels) const {
   return band;
 }
 
-BandInput Bands::input(const Band& band, const float* images, float* scratch) const {
+BandInput Bands::input(const Band& band, const float* images, float* scratch,
+                       c10::function_ref<uint32_t(int64_t)> padding) const {
   const Geometry& g = geometry_;
   const int64_t top = first_tap(g.y, band.y), left = first_tap(g.x, band.x);
   if (scratch_floats_ == 0) {
@@ -77,7 +78,7 @@ BandInput Bands::input(const Band& band, const float* images, float* scratch) co
     for (int64_t i = 0; i < y_.boxes; ++i) {
       for (int64_t j = 0; j < x_.boxes; ++j, box += box_floats_) {
         const Rectangle part{top + i * g.y.dilation, left + j * g.x.dilation, rows, columns};
-        loops_.stage(images + image * g.in_image_stride, g.in, part, box, row_floats_);
+        loops_.stage(images + image * g.in_image_stride, g.in, part, box, row_floats_, padding ? padding(image) : 0);
       }
     }
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "ops/kernels/convolution/window_geometry.h"
 
 namespace stillrun::kernels {
@@ -11,6 +13,32 @@ struct Band {
 
   int64_t pixels() const { return images * rows * columns; }
 };
+
+/// Visits the pixels of a band in row-major order.
+struct Cursor {
+  int64_t image = 0, y = 0, x = 0;
+
+  /// At most to the end of the row.
+  void advance(int64_t pixels, const Band& band) {
+    x += pixels;
+    if (x == band.columns) {
+      x = 0;
+      if (++y == band.rows) {
+        y = 0;
+        ++image;
+      }
+    }
+  }
+};
+
+/// Lists `count` pixels of one row.
+template <class Element>
+void point(Element** pointers, int64_t count, Element* band, const PixelStrides& strides, const Cursor& first) {
+  Element* pixel = band + strides.offset(first.image, first.y, first.x);
+  for (int64_t i = 0; i < count; ++i) {
+    pointers[i] = pixel + i * strides.x;
+  }
+}
 
 /// Where the first tap of the first output of a band is. If that is padding, `offset` leads out of `data`.
 struct BandInput {
@@ -34,7 +62,9 @@ class Bands {
     }
   }
 
-  BandInput input(const Band& band, const float* images, float* scratch) const;
+  /// The padding is zeros, or else the bits that `padding` gives for each image.
+  BandInput input(const Band& band, const float* images, float* scratch,
+                  c10::function_ref<uint32_t(int64_t)> padding = nullptr) const;
 
   /// Within a band's input: from one output's window to the next one's, and from one tap to the next.
   const PixelStrides& window_strides() const { return window_strides_; }

@@ -43,8 +43,10 @@ struct Rectangle {
 constexpr int64_t kStagingSlack = kLineFloats;
 
 struct StagingLoops {
-  /// Copies a rectangle to dense channels-last rows, `row_stride` floats apart, with zeros beyond the image.
-  void (*stage)(const float* image, const ImageLayout& layout, const Rectangle& part, float* to, int64_t row_stride);
+  /// Copies a rectangle to dense channels-last rows, `row_stride` floats apart, with the bits of `padding` beyond the
+  /// image.
+  void (*stage)(const float* image, const ImageLayout& layout, const Rectangle& part, float* to, int64_t row_stride,
+                uint32_t padding);
 };
 
 /// Adjacent outputs `[x.begin, x.end)` of row `y` of one channels-last image.

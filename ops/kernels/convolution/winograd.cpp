@@ -1,7 +1,7 @@
 #include "ops/kernels/convolution/convolution.h"
 #include "ops/kernels/convolution/convolution_schedule.h"
 #include "ops/kernels/convolution/winograd_filters.h"
-#include "ops/kernels/product/strips.h"
+#include "ops/kernels/formats/panel_reader.h"
 
 // The patches of a batch of tiles are transformed together. Each pair of points is then one product over the
 // channels, with a row for each tile, and a last transform turns the products into sums for the epilogue.
@@ -22,6 +22,7 @@ class WinogradConvolution final : public Kernel {
   WinogradConvolution(const Convolution& work, const WinogradForm& form, Target target)
       : geometry_(work.window),
         filters_(work),
+        reader_(filters_.panels(), work.encoding, target.isa),
         form_(form),
         tile_(loops_for<TileLoops>(target.isa)),
         staging_(loops_for<StagingLoops>(target.isa)),
@@ -45,15 +46,18 @@ class WinogradConvolution final : public Kernel {
     const auto form = form_.tile == 2 ? Filters::Form::Winograd2 : Filters::Form::Winograd4;
     Packing packing = filters_.packing(form, tile_.lanes, transformed_floats());
     packing.panels = filters_.panels();
+    packing.encoding = reader_.packing().encoding;
     return packing;
   }
 
   /// The order is that of use: [block, point, panel, input channel, column].
-  void derive(const float* plain, float* packed) const override {
+  void derive(const float* panels, float* packed) const override {
     const int64_t inputs = filters_.inputs;
+    std::vector<float> scratch(reader_.scratch_floats(kPanelColumns, filters_.depth()));
     for (int64_t column = 0; column < filters_.outputs; column += kPanelColumns) {
       const Range block = block_columns(column / kWinogradColumns);
-      transform_filters(form_, plain + column * filters_.depth(), inputs * kPanelColumns,
+      const PanelView panel = reader_.read(panels, {0, column, kPanelColumns, 0, filters_.depth()}, scratch.data());
+      transform_filters(form_, panel.data, inputs * kPanelColumns,
                         packed + (block.begin * points_ + column - block.begin) * inputs, point_floats(block));
     }
   }
@@ -82,6 +86,7 @@ class WinogradConvolution final : public Kernel {
   struct Scratch {
     float* inputs;    ///< [point, tile, input channel]
     float* products;  ///< [point, tile, column of the block]
+    float* weights;   ///< Widened, for a tile that is computed directly.
     float* patch;
   };
 
@@ -105,10 +110,14 @@ class WinogradConvolution final : public Kernel {
     return 2 * transformed_floats() < caches.l2 ? kTiles : std::clamp(2 * fitting, kTiles, 2 * kTiles);
   }
 
-  int64_t task_floats() const { return points_ * (input_stride_ + product_stride_ + input_row_) + kStagingSlack; }
+  int64_t widened_floats() const { return reader_.scratch_floats(kWinogradColumns, filters_.depth()); }
+  int64_t task_floats() const {
+    return points_ * (input_stride_ + product_stride_ + input_row_) + widened_floats() + kStagingSlack;
+  }
   Scratch carve(float* inputs) const {
     float* products = inputs + points_ * input_stride_;
-    return {inputs, products, products + points_ * product_stride_};
+    float* weights = products + points_ * product_stride_;
+    return {inputs, products, weights, weights + widened_floats()};
   }
 
   Range block_columns(int64_t block) const {
@@ -133,7 +142,7 @@ class WinogradConvolution final : public Kernel {
     if (inside && geometry_.channels_last() && in.channels % tile_.lanes == 0) {
       return {image + y * in.y_stride + x * in.x_stride, in.y_stride, in.x_stride};
     }
-    staging_.stage(image, in, {y, x, patch_, patch_}, scratch.patch, patch_ * in.channels);
+    staging_.stage(image, in, {y, x, patch_, patch_}, scratch.patch, patch_ * in.channels, 0);
     return {scratch.patch, patch_ * in.channels, in.channels};
   }
 
@@ -166,18 +175,21 @@ class WinogradConvolution final : public Kernel {
                             .scale = offset_unless_null(call.scale, columns.begin),
                             .bias = offset_unless_null(call.bias, columns.begin)};
     if (!form_.write_tile(tile)) {
-      convolve_directly(tile, read_patch(call, corner, scratch), call.right + columns.begin * filters_.depth());
+      convolve_directly(
+          tile, read_patch(call, corner, scratch),
+          reader_.read(call.right, {0, columns.begin, tile.channels, 0, filters_.depth()}, scratch.weights));
     }
   }
 
-  void convolve_directly(const WinogradTile& tile, const WinogradPatch& patch, const float* panels) const {
-    const Segments segments = filters_.segments({.y = patch.y_stride, .x = patch.x_stride}, {.count = 3}, {.count = 3});
+  void convolve_directly(const WinogradTile& tile, const WinogradPatch& patch, PanelView weights) const {
+    const Segments segments =
+        filters_.segments({.y = patch.y_stride, .x = patch.x_stride}, {.count = 3}, {.count = 3}, filters_.inputs);
     Strip strip{.end = tile.channels,
                 .segments = segments.data(),
                 .segment_count = static_cast<int64_t>(segments.size()),
-                .b = panels,
+                .b = weights.data,
                 .b_step = kPanelColumns,
-                .panel_stride = filters_.depth() * kPanelColumns,
+                .panel_stride = weights.stride,
                 .finish = tile.finish,
                 .scale = tile.scale,
                 .bias = tile.bias};
@@ -193,6 +205,7 @@ class WinogradConvolution final : public Kernel {
 
   Geometry geometry_;
   Filters filters_;
+  PanelReader reader_;
   const WinogradForm& form_;
   const TileLoops& tile_;
   const StagingLoops& staging_;

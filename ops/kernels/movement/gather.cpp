@@ -1,5 +1,6 @@
 #include <c10/util/Exception.h>
 
+#include "ops/kernels/formats/panel_reader.h"
 #include "ops/kernels/movement/movement.h"
 #include "ops/kernels/movement/movement_loops.h"
 #include "ops/kernels/parallel.h"
@@ -14,16 +15,20 @@ class GatherKernel final : public Kernel {
       : work_(work),
         loop_(loop),
         tasks_(task_count(target, work.bags,
-                          static_cast<double>(work.indices) * (8 + static_cast<double>(work.width) / 2))) {}
+                          static_cast<double>(work.indices) * (8 + static_cast<double>(work.width) / 2))) {
+    if (work.panels) {
+      reader_.emplace(PanelLayout::of_matrix(work.width, work.rows, 1, work.row_stride), *work.panels, target.isa);
+      task_floats_ = reader_->scratch_floats(kPanelColumns, kPiece);
+    }
+  }
 
   std::string_view name() const override { return "gather"; }
 
   std::optional<Packing> packing() const override {
-    if (!work_.from_panels) {
-      return std::nullopt;
-    }
-    return Packing{.input = 0, .panels = PanelLayout::of_matrix(work_.width, work_.rows, 1, work_.row_stride)};
+    return reader_ ? std::optional(reader_->packing(0)) : std::nullopt;
   }
+
+  size_t scratch_bytes() const override { return tasks_ * task_floats_ * sizeof(float); }
 
   void run(const Operands& operands) const override {
     const auto* indices = static_cast<const Index*>(operands.inputs[1]);
@@ -43,18 +48,24 @@ class GatherKernel final : public Kernel {
                     .bag_count = work_.bags,
                     .bag_size = work_.bag_size,
                     .is_mean = work_.kind == Gather::Kind::Mean};
-    for_each_task(tasks_, work_.bags, [&](int, int64_t begin, int64_t end) {
-      work_.from_panels ? unpack_rows(bags, begin, end) : loop_(bags, begin, end);
+    for_each_task(tasks_, work_.bags, [&](int task, int64_t begin, int64_t end) {
+      float* scratch = reinterpret_cast<float*>(operands.scratch) + task * task_floats_;
+      reader_ ? unpack_rows(*reader_, bags, begin, end, scratch) : loop_(bags, begin, end);
     });
   }
 
  private:
-  static void unpack_rows(const Bags& bags, int64_t begin, int64_t end) {
+  static constexpr int64_t kPiece = 256;  // So many steps of a widened panel stay in L1.
+
+  static void unpack_rows(const PanelReader& reader, const Bags& bags, int64_t begin, int64_t end, float* scratch) {
     for (int64_t bag = begin; bag < end; ++bag) {
       const int64_t row = static_cast<const Index*>(bags.indices)[bag], lane = row % kPanelColumns;
-      const float* steps = bags.table + (row - lane) * bags.width + lane;
-      for (int64_t k = 0; k < bags.width; ++k) {
-        bags.out[bag * bags.out_stride + k] = steps[k * kPanelColumns];
+      for (int64_t first = 0; first < bags.width; first += kPiece) {
+        const int64_t count = lesser(kPiece, bags.width - first);
+        const float* steps = reader.read(bags.table, {0, row - lane, 1, first, count}, scratch).data + lane;
+        for (int64_t k = 0; k < count; ++k) {
+          bags.out[bag * bags.out_stride + first + k] = steps[k * kPanelColumns];
+        }
       }
     }
   }
@@ -77,6 +88,8 @@ class GatherKernel final : public Kernel {
   Gather work_;
   GatherLoop loop_;
   int tasks_;
+  std::optional<PanelReader> reader_;
+  int64_t task_floats_ = 0;
 };
 
 }  // namespace

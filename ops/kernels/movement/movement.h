@@ -24,7 +24,9 @@ struct Gather {
   int64_t bag_size = 1;  ///< A bag of one is an exact copy of its row.
   int64_t out_stride = 0;
   bool narrow_indices = false;  ///< Indices and starts are int32, not int64.
-  bool from_panels = false;     ///< The table is packed as the weight of a linear layer. Each bag is one row.
+
+  /// If the table is packed, as the weight of a linear layer is. Each bag is then one row.
+  std::optional<Encoding> panels;
 };
 
 KernelPtr make_kernel(const Copy& work, Target target);

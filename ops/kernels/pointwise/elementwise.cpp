@@ -13,7 +13,7 @@ namespace {
 // Some ten slots and operands of this size stay in an L1 of 32 KB.
 constexpr int64_t kTileFloats = 512;
 
-constexpr int kElementBytes[] = {4, 8, 8, 4, 2, 1, 1, 1};
+constexpr int kElementBytes[] = {4, 8, 8, 4, 2, 1, 1, 1, 2, 2};
 
 /// The iteration space as a nest of planes, each cut into tiles. The operands are the inputs, then the outputs.
 struct Tiling {
@@ -165,7 +165,7 @@ class ElementwiseKernel final : public Kernel {
 
     for (size_t i = inputs_; i < access_.size(); ++i) {
       if (access_[i] == Access::Staged) {
-        (elements_[i] == Element::Bool ? loops_.write_bools : loops_.write_floats)(staging(i), patch(i), tiles[i]);
+        loops_.write[static_cast<size_t>(elements_[i])](staging(i), patch(i), tiles[i]);
       }
     }
   }

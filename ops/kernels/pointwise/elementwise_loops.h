@@ -43,9 +43,8 @@ struct ElementwiseLoops {
   OpLoop copy;
 
   /// By `Element`: converts a patch to adjacent floats, and may write up to a vector past them.
-  void (*read[8])(const void* from, const Patch& patch, float* to);
-  void (*write_floats)(const float* from, const Patch& patch, void* to);
-  void (*write_bools)(const float* from, const Patch& patch, void* to);
+  void (*read[10])(const void* from, const Patch& patch, float* to);
+  void (*write[10])(const float* from, const Patch& patch, void* to);  ///< Null for those that cannot be outputs.
 };
 
 }  // namespace stillrun::kernels

@@ -14,7 +14,7 @@ enum class Typing : uint8_t {
   Logical,  ///< Takes bools and gives a bool.
 };
 
-/// Inputs may be of any of these and are converted to float32. Outputs are Float or Bool (nonzero is true).
-enum class Element : uint8_t { Float, Double, Int64, Int32, Int16, Int8, UInt8, Bool };
+/// Inputs may be of any of these and are converted to float32. Outputs are Float, a half, or Bool (nonzero is true).
+enum class Element : uint8_t { Float, Double, Int64, Int32, Int16, Int8, UInt8, Bool, BFloat16, Float16 };
 
 }  // namespace stillrun::kernels

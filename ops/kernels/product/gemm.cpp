@@ -54,6 +54,10 @@ bool beats_blas(int64_t n, int64_t depth, bool constant_b) {
   return constant_b || n * depth <= 32 * 1024;
 }
 
+PanelLayout panels_of(const Gemm& work) {
+  return PanelLayout::of_matrix(work.depth, work.sizes.back(), work.b_strides.end()[-2], work.b_strides.back());
+}
+
 KernelPtr make_kernel(const Gemm& work, Target target) {
   GemmLoops loops = fold_batch(work);
   const auto make = prefers_dots(loops, work.constant_b) ? make_dot_gemm : make_tiled_gemm;

@@ -14,7 +14,11 @@ struct Gemm {
   Dims out_strides;         ///< 1 along `n`, any elsewhere.
   bool constant_b = false;  ///< `b` is one matrix for the whole batch and every call, so it may be packed.
   Epilogue epilogue;
+  Encoding encoding;  ///< Of the panels of a constant `b`.
 };
+
+/// Of a constant `b`.
+PanelLayout panels_of(const Gemm& work);
 
 /// A constant `b` with fewer columns is not packed into panels.
 constexpr int64_t kFewestPanelColumns = 3;

@@ -1,9 +1,9 @@
 #include <algorithm>
 
+#include "ops/kernels/formats/panel_reader.h"
 #include "ops/kernels/integers.h"
 #include "ops/kernels/parallel.h"
 #include "ops/kernels/product/gemm_kernels.h"
-#include "ops/kernels/product/strips.h"
 
 namespace stillrun::kernels {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 using enum GemmLoops::Operand;
 
 /// Where the tiles find `b`.
-enum class Panels : uint8_t { Prepacked, InPlace, InScratch };
+enum class Panels : uint8_t { Prepacked, Widened, InPlace, InScratch };
 
 /// A block of `b` stays in L2 while each strip of a block of rows passes over it, and the next is fetched meanwhile.
 struct Blocking {
@@ -21,9 +21,9 @@ struct Blocking {
 // So many rows hide the cost of fetching or packing a block of `b`.
 constexpr int64_t kBlockRows = 40 * kTileRows;
 
-Panels choose_panels(const GemmLoops& loops, bool constant_b, const TileLoops& tiles, Caches caches) {
-  if (constant_b) {
-    return Panels::Prepacked;
+Panels choose_panels(const GemmLoops& loops, const Gemm& work, const TileLoops& tiles, Caches caches) {
+  if (work.constant_b) {
+    return work.encoding.format == Format::Float32 ? Panels::Prepacked : Panels::Widened;
   }
   // Packing pays when a block is read often and its rows lie so far apart that they collide in the cache.
   const bool is_readable = loops.columns.strides[kB] == 1 && loops.columns.size % tiles.lanes == 0;
@@ -37,7 +37,11 @@ Blocking choose_blocking(const GemmLoops& loops, Panels panels, const TileLoops&
   const bool reads_b_once = m <= kTileRows && panels != Panels::InScratch;
 
   Blocking block{.rows = even_piece(m, kBlockRows, kTileRows), .columns = round_up(n, width), .depth = loops.depth};
-  if (!reads_b_once) {
+  if (panels == Panels::Widened) {
+    // What is widened stays in L1, so it never travels to L2 and back.
+    block.depth = even_piece(loops.depth, caches.l1 * 5 / 8 / width, kDepthUnit);
+    block.columns = width;
+  } else if (!reads_b_once) {
     // Two blocks take at most half of L2, which bounds the depth. A shallow one takes several tiles.
     block.depth = even_piece(loops.depth, caches.l2 / 4 / width);
     const int64_t floats = block_floats(tiles, caches, m, loops.depth * n, caches.l2 / 32);
@@ -64,7 +68,10 @@ class TiledGemm final : public Kernel {
       : tiles_(loops_for<TileLoops>(target.isa)),
         loops_(std::move(loops)),
         finish_(make_finish(work.epilogue, target.isa)),
-        panels_(choose_panels(loops_, work.constant_b, tiles_, target.caches)) {
+        panels_(choose_panels(loops_, work, tiles_, target.caches)) {
+    if (work.constant_b) {
+      reader_.emplace(panels_of(work), work.encoding, target.isa);
+    }
     const int64_t m = loops_.rows.size, n = loops_.columns.size, batch = loops_.batch.iterations();
     // Two FMAs issue in a cycle, and with few rows the wait for `b` counts like some four more.
     const double cycles = static_cast<double>(batch * (m + 4)) * static_cast<double>(ceil_div(n, tiles_.lanes)) *
@@ -77,21 +84,17 @@ class TiledGemm final : public Kernel {
     tasks_ = static_cast<int>(std::min<int64_t>(tasks_, blocks_));
 
     const int64_t padded_columns = round_up(std::min(n, block_.columns), kPanelColumns);
-    panel_floats_ = panels_ == Panels::InScratch ? round_up(block_.depth * padded_columns, kLineFloats) : 0;
+    panel_floats_ = reader_                        ? reader_->scratch_floats(padded_columns, block_.depth)
+                    : panels_ == Panels::InScratch ? round_up(block_.depth * padded_columns, kLineFloats)
+                                                   : 0;
     task_floats_ =
         panel_floats_ + (block_.depth < loops_.depth ? round_up(block_.rows * block_.columns, kLineFloats) : 0);
   }
 
-  std::string_view name() const override { return panels_ == Panels::Prepacked ? "packed_gemm" : "gemm"; }
+  std::string_view name() const override { return reader_ ? "packed_gemm" : "gemm"; }
   size_t scratch_bytes() const override { return tasks_ * task_floats_ * sizeof(float); }
 
-  std::optional<Packing> packing() const override {
-    if (panels_ != Panels::Prepacked) {
-      return std::nullopt;
-    }
-    return Packing{.panels = PanelLayout::of_matrix(loops_.depth, loops_.columns.size, loops_.b_depth_stride,
-                                                    loops_.columns.strides[kB])};
-  }
+  std::optional<Packing> packing() const override { return reader_ ? std::optional(reader_->packing()) : std::nullopt; }
 
   void run(const Operands& operands) const override {
     for_each_task(tasks_, blocks_, [&](int task, int64_t begin, int64_t end) {
@@ -120,9 +123,10 @@ class TiledGemm final : public Kernel {
   /// Points the strip at a block of `b`, packing it if need be.
   void provide_b(Strip& strip, const float* b, Corner at, int64_t depth, float* scratch) const {
     strip.b_step = kPanelColumns;
-    if (panels_ == Panels::Prepacked) {
-      strip.b = b + at.column * loops_.depth + at.k * kPanelColumns;
-      strip.panel_stride = loops_.depth * kPanelColumns;
+    if (reader_) {
+      const PanelView block = reader_->read(b, {0, at.column, strip.end, at.k, depth}, scratch);
+      strip.b = block.data;
+      strip.panel_stride = block.stride;
       return;
     }
     b += loops_.batch.offset(at.matrix, kB) + at.k * loops_.b_depth_stride + at.column * loops_.columns.strides[kB];
@@ -171,9 +175,10 @@ class TiledGemm final : public Kernel {
     // Each strip fetches its share of the next block of weights.
     const int64_t strips = ceil_div(rows, kTileRows);
     Lookahead ahead;
-    if (panels_ == Panels::Prepacked && strips > 1 && (!is_last || at.column + strip.end < loops_.columns.size)) {
-      const float* next = call.right + (at.column + (is_last ? strip.end : 0)) * loops_.depth;
-      ahead = {tiles_, next, strip.panel_stride, rows, strip.end, is_last ? 0 : at.k + segment.depth, segment.depth};
+    if (reader_ && strips > 1 && (!is_last || at.column + strip.end < loops_.columns.size)) {
+      const PanelReader::Block next{0, at.column + (is_last ? strip.end : 0), strip.end,
+                                    is_last ? 0 : at.k + segment.depth, segment.depth};
+      ahead = reader_->lookahead(tiles_, call.right, next, rows);
     }
     for (int64_t row = 0, index = 0; index < strips; ++index) {
       const int64_t height = strip_height(rows - row);
@@ -196,6 +201,7 @@ class TiledGemm final : public Kernel {
   GemmLoops loops_;
   Finish finish_;
   Panels panels_;
+  std::optional<PanelReader> reader_;  // Of a constant `b`.
   Blocking block_;
   int64_t row_blocks_, column_blocks_, blocks_;
   int64_t panel_floats_, task_floats_;

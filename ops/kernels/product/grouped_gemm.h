@@ -10,6 +10,7 @@ namespace stillrun::kernels {
 struct GroupedGemm {
   int64_t rows = 0, row_stride = 0, out_stride = 0;  ///< Both have stride 1 along their rows.
   PanelLayout matrices;
+  Encoding encoding;
 };
 
 /// The layout of matrices over [group, depth, column]. If they are evenly spaced columns each is a group, and else a

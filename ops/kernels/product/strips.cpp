@@ -5,7 +5,8 @@ namespace stillrun::kernels {
 void multiply_strips(const TileLoops& tiles, const Matrix& a, PanelView b, const Sums& out, const float* next) {
   static constexpr Finish kPlainStore;
   const Segment segment{.a_offset = 0, .b_offset = 0, .depth = a.columns};
-  const Lookahead ahead = next ? Lookahead(tiles, next, b.stride, a.rows, out.columns, 0, a.columns) : Lookahead();
+  const Lookahead ahead =
+      next ? Lookahead(tiles, next, b.stride, a.rows, out.columns, 0, a.columns, b.stride) : Lookahead();
   Strip strip;
   strip.addend[0] = nullptr;
   strip.begin = 0;

@@ -20,11 +20,12 @@ class Lookahead {
 
   Lookahead() = default;
 
-  /// The block spans steps `[k, k + depth)` of the `columns` whose panels start at `next`.
+  /// The block spans lines `[k, k + depth)` of the `columns` whose panels start at `next`. Each has `panel_floats` of
+  /// weights.
   Lookahead(const TileLoops& tiles, const float* next, int64_t panel_stride, int64_t rows, int64_t columns, int64_t k,
-            int64_t depth) {
+            int64_t depth, int64_t panel_floats) {
     const int64_t width = tiles.width[kTileRows], strips = ceil_div(rows, kTileRows);
-    const bool by_panel = columns <= width && (is_starved(rows) || depth * kPanelColumns < panel_stride);
+    const bool by_panel = columns <= width && (is_starved(rows) || (depth + kDepthUnit) * kPanelColumns < panel_floats);
     const int64_t stream_columns = by_panel ? kPanelColumns : columns;
     start_ = reinterpret_cast<uintptr_t>(next) + k * stream_columns * sizeof(float);
     share_ = depth * stream_columns * sizeof(float) / strips;

@@ -159,6 +159,9 @@ STILLRUN_INLINE Vec load_strided(const float* from, int64_t stride, int64_t coun
 /// As `load_strided`, for bytes.
 STILLRUN_INLINE Ints load_bytes(const uint8_t* from, int64_t stride, int64_t count) {
 #if defined(STILLRUN_NATIVE_AVX512)
+  if (stride == 1 && count >= kLanes) {
+    return __builtin_bit_cast(Ints, _mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_epi8(from)));
+  }
   if (stride == 1) {
     const auto lanes = static_cast<__mmask16>((1U << lesser(count, kLanes)) - 1);
     return __builtin_bit_cast(Ints, _mm512_maskz_cvtepu8_epi32(0xffff, _mm_maskz_loadu_epi8(lanes, from)));

@@ -11,6 +11,9 @@ enum class Linear : uint8_t {
   Blas,  ///< ATen's BLAS always.
 };
 
+/// Of the weights of products, convolutions and embeddings. Float32 leaves them as they are.
+enum class Precision : uint8_t { Float32, BFloat16, Int8, Int4 };
+
 /// Each limit holds for each method of a model.
 struct Options {
   Linear linear = Linear::Auto;
@@ -21,6 +24,9 @@ struct Options {
   size_t max_idle_arena_bytes = size_t{256} << 20;  ///< Of the arenas kept between calls.
 
   bool winograd = true;  ///< Lets 3x3 convolutions take Winograd's method, which is faster and rounds differently.
+
+  /// It changes the answers. Weights that have been rounded keep their precision, whatever the options of `load`.
+  Precision precision = Precision::Float32;
 };
 
 }  // namespace stillrun

@@ -17,7 +17,7 @@ bool is_softmax(const Step& step) {
 /// A float32 product over heads, or over batch and heads, with no scale for each column and no activation.
 bool is_product_of_heads(const Step& step) {
   const auto* product = step.as<ops::Product>();
-  return product && step.outputs[0].dtype == c10::kFloat &&
+  return product && step.inputs[ops::kRight].dtype == c10::kFloat &&
          (step.outputs[0].rank() == 3 || step.outputs[0].rank() == 4) && product->epilogue.is_linear() &&
          !step.inputs[ops::kScale].present();
 }

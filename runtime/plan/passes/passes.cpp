@@ -4,9 +4,9 @@
 
 namespace stillrun {
 
-void optimize(ops::Trace& trace, const Options& options) {
+void optimize(ops::Trace& trace, const Options& options, const WeightStore& weights) {
   const bool verifies = verifies_passes(options);
-  const auto run = [&](void (*pass)(ops::Trace&), std::string_view name) {
+  const auto run = [&](c10::function_ref<void(ops::Trace&)> pass, std::string_view name) {
     pass(trace);
     if (verifies) {
       verify(trace, name);
@@ -24,6 +24,7 @@ void optimize(ops::Trace& trace, const Options& options) {
   run(fuse_pointwise, "fuse_pointwise");
   run(read_through_joins, "read_through_joins");
   run(elide_copies, "elide_copies");
+  run([&](ops::Trace& same) { code_activations(same, weights); }, "code_activations");
   run(share_in_place, "share_in_place");
 }
 

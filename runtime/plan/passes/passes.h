@@ -8,8 +8,10 @@
 
 namespace stillrun {
 
+class WeightStore;
+
 /// Runs the passes below, in this order. With `options.debug`, it verifies the trace before them and after each.
-void optimize(ops::Trace& trace, const Options& options);
+void optimize(ops::Trace& trace, const Options& options, const WeightStore& weights);
 
 /// Removes the steps that cannot raise and whose results nothing reads.
 void remove_dead_steps(ops::Trace& trace);
@@ -38,6 +40,10 @@ void read_through_joins(ops::Trace& trace);
 
 /// Has producers write where a copy would have taken their result: to a slice of a `cat`, say.
 void elide_copies(ops::Trace& trace);
+
+/// Turns the activations into codes wherever the weights ask for that: once for all that read them, and in the product
+/// or convolution that makes them if their scale is fixed.
+void code_activations(ops::Trace& trace, const WeightStore& weights);
 
 /// Lets a step write over an input that dies there.
 void share_in_place(ops::Trace& trace);

@@ -33,7 +33,7 @@ TEST(Gather, ReadsRowsOfAPackedTable) {
   const at::Tensor table = random({37, 5}), indices = at::tensor(std::vector<int64_t>{36, 0, 15, 16}),
                    out = random({4, 5});
   const Gather work{
-      .rows = 37, .width = 5, .row_stride = 5, .indices = 4, .bags = 4, .out_stride = 5, .from_panels = true};
+      .rows = 37, .width = 5, .row_stride = 5, .indices = 4, .bags = 4, .out_stride = 5, .panels = Encoding()};
   Call(make_kernel(work, {}), {table, guarded(indices), at::Tensor()}, {out}).run();
   EXPECT_TRUE(out.equal(table.index_select(0, indices)));
 }

@@ -64,7 +64,7 @@ at::Tensor guarded(const at::Tensor& tensor) {
   return memory.as_strided(tensor.sizes(), tensor.strides());
 }
 
-Call::Call(KernelPtr kernel, std::vector<at::Tensor> inputs, std::vector<at::Tensor> outputs)
+Call::Call(KernelPtr kernel, std::vector<at::Tensor> inputs, std::vector<at::Tensor> outputs, Recipe recipe)
     : kernel_(std::move(kernel)) {
   const auto keep = [&](const at::Tensor& tensor) {
     owners_.push_back(tensor);
@@ -82,8 +82,9 @@ Call::Call(KernelPtr kernel, std::vector<at::Tensor> inputs, std::vector<at::Ten
       return static_cast<float*>(keep(guarded_bytes(round_up(static_cast<int64_t>(bytes), 64))));
     };
     if (packing->panels) {
-      float* panels = allocate(packing->panels->packed_floats() * sizeof(float));
-      pack(*packing->panels, std::exchange(constant, panels), panels);
+      float* panels = allocate(PanelParts(*packing->panels, packing->encoding).floats * sizeof(float));
+      recipe.encoding = packing->encoding;
+      pack(*packing->panels, recipe, Format::Float32, std::exchange(constant, panels), panels);
       inputs_[packing->input] = panels;
     }
     if (packing->derived_bytes > 0) {

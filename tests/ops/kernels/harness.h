@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/kernels/formats/packing.h"
 #include "ops/kernels/product/epilogue.h"
 
 namespace stillrun::kernels::testing {
@@ -23,7 +24,7 @@ at::Tensor guarded(const at::Tensor& tensor);
 class Call {
  public:
   /// An undefined input is passed as null. The tensors are used as they are, so pass them through `guarded`.
-  Call(KernelPtr kernel, std::vector<at::Tensor> inputs, std::vector<at::Tensor> outputs);
+  Call(KernelPtr kernel, std::vector<at::Tensor> inputs, std::vector<at::Tensor> outputs, Recipe recipe = {});
 
   void run() const { kernel_->run({.inputs = inputs_.data(), .outputs = outputs_.data(), .scratch = scratch_}); }
   const Kernel& kernel() const { return *kernel_; }

@@ -22,9 +22,9 @@ TEST(Panels, UnpackingGivesTheFiltersBack) {
     const at::Tensor filters = random({38, 5, 2, 3}).contiguous(format), back = at::zeros_like(filters);
     const PanelLayout layout{
         2, 19, 2, 3, 5, filters.stride(0), filters.stride(2), filters.stride(3), filters.stride(1)};
-    const at::Tensor packed = random({layout.packed_floats()});
-    pack(layout, filters.data_ptr<float>(), packed.data_ptr<float>());
-    unpack(layout, packed.data_ptr<float>(), back.data_ptr<float>());
+    const at::Tensor packed = random({PanelParts(layout, {}).floats});
+    pack(layout, {}, Format::Float32, filters.data_ptr<float>(), packed.data_ptr<float>());
+    unpack(layout, {}, packed.data_ptr<float>(), Format::Float32, back.data_ptr<float>());
     EXPECT_TRUE(layout.is_dense());
     EXPECT_TRUE(back.equal(filters));
   }

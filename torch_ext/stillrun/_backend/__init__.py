@@ -21,7 +21,10 @@ warned: set[str] = set()
 def backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, **_: object
 ) -> Graph:
-    """The options are those of `stillrun.compile`, and `freeze`. A `mode` or a `name` changes nothing."""
+    """The options are those of `stillrun.compile`, and `freeze`, which a `precision` implies.
+
+    A `mode` or a `name` changes nothing.
+    """
     settings = settings_of({name: value for name, value in (options or {}).items() if name != "freeze"})
     try:
         check_is_inference(module)
@@ -33,7 +36,8 @@ def backend(
             warned.add(cause)
             warnings.warn(f"stillrun: {cause}. Such graphs run in eager mode.", stacklevel=2)
         return module.forward
-    graph = Frozen(program, inputs) if (options or {}).get("freeze") else unfrozen
+    freezes = (options or {}).get("freeze") or settings.get("precision", "float32") != "float32"
+    graph = Frozen(program, inputs) if freezes else unfrozen
     return leaving_grad_mode(graph, module)
 
 

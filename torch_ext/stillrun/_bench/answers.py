@@ -60,14 +60,14 @@ def answers(job: Job) -> Iterator[Answer]:
         yield {"result": flat(parts["result"]), "arguments": tensors_in(parts["arguments"])}
 
 
-def require_same(got: list[Any], expected: list[Any], place: str) -> None:
-    difference = compare(got, expected, place)
+def require_same(got: list[Any], expected: list[Any], place: str, precision: str = "float32") -> None:
+    difference = compare(got, expected, place, precision)
     if not difference.is_tolerable:
         raise WrongOutputError(difference)
 
 
-def require_answers(job: Job, expected: Iterable[Answer]) -> Job:
+def require_answers(job: Job, expected: Iterable[Answer], precision: str = "float32") -> Job:
     for number, (theirs, ours) in enumerate(zip(expected, answers(job), strict=False)):
         for part in theirs:
-            require_same(ours[part], theirs[part], f"call {number}, {part}")
+            require_same(ours[part], theirs[part], f"call {number}, {part}", precision)
     return job

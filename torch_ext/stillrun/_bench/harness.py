@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, Literal
 
@@ -15,10 +15,10 @@ from stillrun._bench.forms import PEERS, QUICK_PEERS
 from stillrun._bench.rounds import take_turns
 from stillrun._bench.timing import Job, time_each_call
 from stillrun._call import Call
-from stillrun._compare import compare
+from stillrun._compare import compare, relative_error
 from stillrun._compile import compile
 from stillrun._messages import cause_of, quiet_torchscript
-from stillrun._originals import callable_copy, is_plain_module, unoptimised
+from stillrun._originals import callable_copy, is_plain_module, precision_of, unoptimised
 
 ROUNDS = 20
 
@@ -37,6 +37,7 @@ class Measurement:
     calls: int = 0
     p50_us: float | None = None
     p99_us: float | None = None
+    error: float | None = None  # for a model with narrow weights, as `check` measures it
 
 
 def bench(
@@ -62,8 +63,11 @@ def bench(
         raise ValueError(f"stillrun: seconds must be positive and finite, but is {seconds}")
     call = Call(*pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, tuple(Call.of(inputs))))
 
+    subjects: list[Callable[..., Any]] = []
+
     def ours(original: Any, call: Call) -> Job:
-        return Job.of(compiled(original, call) if fast is None else callable_copy(fast), call)
+        subjects.append(compiled(original, call) if fast is None else callable_copy(fast))
+        return Job.of(subjects[-1], call)
 
     runners = {"stillrun": ours} | {name: PEERS[name] for name in peers}
     stages = len(runners) + 2
@@ -73,6 +77,7 @@ def bench(
         expected = first_answers(jobs["original"])
 
     results: dict[str, list[float] | Failure] = {}
+    error_of_ours = None
     with torch.random.fork_rng(devices=[]):
         seed = torch.get_rng_state()
         for number, (name, runner) in enumerate(runners.items(), 1):
@@ -81,7 +86,11 @@ def bench(
                 with quiet_torchscript():
                     job = runner(original, copy.deepcopy(call))
                 torch.set_rng_state(seed)  # Tracing draws the random numbers of a call.
-                jobs[name] = require_answers(job, expected)
+                precision = precision_of(subjects[-1]) if name == "stillrun" else "float32"
+                if precision != "float32":
+                    first = next(answers(Job.of(callable_copy(subjects[-1]), call)))
+                    error_of_ours = relative_error(first["result"], expected[0]["result"])
+                jobs[name] = require_answers(job, expected, precision)
             except Exception as error:
                 results[name] = Failure.of(error)
         writes_arguments = compare(expected[0]["arguments"], tensors_in(call), "").error > 0
@@ -91,7 +100,8 @@ def bench(
                 return time_each_call(jobs[name], seconds / ROUNDS / len(jobs), renew_arguments=writes_arguments)
 
         results |= take_turns(jobs, rounds_within(seconds, lambda done: progress("timing", (1 + done) / 2)), turn)
-    return {name: summary(results[name]) for name in ("stillrun", "original", *peers)}
+    found = {name: summary(results[name]) for name in ("stillrun", "original", *peers)}
+    return found | {"stillrun": replace(found["stillrun"], error=error_of_ours)}
 
 
 def compiled(original: Any, call: Call) -> Callable[..., Any]:

@@ -39,7 +39,7 @@ def aot_inductor(path: Path, call: Call) -> Job:
 
 
 def turn_telemetry_off() -> None:
-    """Both peers report to their makers by default. Only this stops it all, and only before the import."""
+    """The peers report to their makers by default. Only this stops it all, and only before the import."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # OpenVINO then does without.
 
@@ -67,11 +67,11 @@ def onnx_runtime(path: Path, call: Call) -> Job:
     return Job(session.run, ([slot.name for slot in session.get_outputs()], feed))
 
 
-def open_vino(path: Path, call: Call) -> Job:
+def open_vino(path: Path, call: Call, floats: str = "f32") -> Job:
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        "INFERENCE_PRECISION_HINT": "f32",  # It would pick bfloat16 where the CPU has that.
+        "INFERENCE_PRECISION_HINT": floats,  # By itself it would pick bfloat16 where the CPU has that.
         "ENABLE_CPU_PINNING": False,  # It would pin the thread that the other runners use too.
     }
     request = import_peer("openvino").Core().compile_model(path, "CPU", settings).create_infer_request()

@@ -15,7 +15,7 @@ from stillrun._files import ModelFile
 
 Document = dict[str, Any]
 
-STEP_FIELDS = ("kernel", "ops", "inputs", "output", "source", "reason")
+STEP_FIELDS = ("kernel", "ops", "inputs", "output", "source", "reason", "precision")
 BLOCK_FIELDS = ("offset", "bytes", "first_step", "last_step")
 
 
@@ -29,14 +29,21 @@ def open_subject(options: Namespace, verify: bool = False) -> Subject:
     file = ModelFile.of(options.model)
     exported = file.is_export()
     call = parse_inputs(options.input, options.seed)
+    calibration = options.calibration and [
+        parse_inputs([x], options.seed, "--calibration") for x in options.calibration
+    ]
+    reduction = {"precision": options.precision, "calibration": calibration, "keep_float": options.keep_float}
     if exported:
         program = file.read_export()
         if not options.input and program.example_inputs:
             call = Call(tuple(program.example_inputs[0]), dict(program.example_inputs[1]))
-        subject = Subject(stillrun.compile(program), program, call)
+        subject = Subject(stillrun.compile(program, **reduction), program, call)
     else:
         fast = stillrun.load(options.model, verify=verify)
-        subject = Subject(fast, file.read_script(fast._engine), call)
+        original = file.read_script(fast._engine)
+        if any(reduction.values()):
+            fast = stillrun.load(options.model, **reduction)
+        subject = Subject(fast, original, call)
 
     needed = [x.name for x in subject.fast._engine.schema().arguments if x.name != "self" and not x.has_default_value()]
     if needed and not (call.args or call.kwargs):

@@ -25,7 +25,7 @@ TIMES = r"\s*[xX\N{MULTIPLICATION SIGN},]\s*"
 FORMS = "Give a dtype and a shape such as float32:1x64, a number, true, false, or a file of tensors"
 
 
-def parse_inputs(texts: Sequence[str], seed: int) -> Call:
+def parse_inputs(texts: Sequence[str], seed: int, flag: str = "--input") -> Call:
     generator = torch.Generator().manual_seed(seed)
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
@@ -35,7 +35,7 @@ def parse_inputs(texts: Sequence[str], seed: int) -> Call:
             if twice := kwargs.keys() & more.kwargs.keys():
                 raise ValueError(f"'{twice.pop()}' was given already")
         except (ValueError, RuntimeError, OSError, zipfile.BadZipFile) as error:
-            raise ValueError(f"stillrun: --input '{text}': {error}") from error
+            raise ValueError(f"stillrun: {flag} '{text}': {error}") from error
         args += more.args
         kwargs |= more.kwargs
     return Call(tuple(args), kwargs)

@@ -7,6 +7,8 @@ from pathlib import Path
 from stillrun import __version__
 from stillrun._bench.forms import PEERS, QUICK_PEERS
 
+PRECISIONS = ("float32", "bfloat16", "int8", "int4")
+
 INPUTS = """\
 forms of --input, one for each argument of the model:
   float32:1x64        random values; also 1,64 or "[1, 64]", torch.float32 or float
@@ -52,6 +54,9 @@ def make_parser() -> argparse.ArgumentParser:
         add("--input", action="append", default=[], metavar="SPEC", help="an argument of the model; see below")
         add("--seed", type=int, default=0, metavar="N", help="of the random inputs (default: %(default)s)")
         add("--threads", type=positive(int, 1024), default=1, metavar="N", help="for each call (default: %(default)s)")
+        add("--precision", choices=PRECISIONS, metavar="NAME", help="round the weights: any of %(choices)s")
+        add("--calibration", action="append", metavar="SPEC", help="one whole set of real inputs; give it for each set")
+        add("--keep-float", action="append", metavar="PATTERN", help="of the names of modules that are not rounded")
         add("--json", action="store_true", help="print JSON, and nothing else, on stdout")
         return add
 

@@ -15,7 +15,7 @@ from stillrun._cli.units import duration, size, threads
 
 # A pipe has no width, and a step that stays on one line is easier to search for.
 PIPE_WIDTH = 200
-NUMERIC = {"step", "steps", "time", "share", "p50", "p99", "calls", "vs original"}
+NUMERIC = {"step", "steps", "time", "share", "p50", "p99", "calls", "vs original", "error"}
 
 
 def show(*parts: Table | str, style: str = "") -> None:
@@ -46,17 +46,20 @@ def check(document: Document) -> None:
 def bench(document: Document) -> None:
     runners = document["runners"]
     baseline = runners["original"]["p50_us"]
+    is_reduced = runners["stillrun"]["error"] is not None
 
     def cells(result: Document) -> list[str]:
         if result["status"] != "ok":
             return [result["status"]]
         speedup = f"{baseline / result['p50_us']:.2f}x" if baseline else ""
-        return [duration(result["p50_us"]), duration(result["p99_us"]), speedup, f"{result['calls']:,}"]
+        error = [] if result["error"] is None else [f"{result['error']:.2g}"]
+        return [duration(result["p50_us"]), duration(result["p99_us"]), speedup, f"{result['calls']:,}", *error]
 
     rows = (([name, *cells(result)], "bold" * (name == "stillrun")) for name, result in runners.items())
     show(
-        table(["runner", "p50", "p99", "vs original", "calls"], rows),
+        table(["runner", "p50", "p99", "vs original", "calls", *["error"] * is_reduced], rows),
         f"\nSingle calls on {threads(document['threads'])}. Each runner with a time gave the original's answer.",
+        *["The error is the norm of the difference from that answer, over the answer's own."] * is_reduced,
         *(f"{name}: {result['status']}: {result['reason']}" for name, result in runners.items() if result["reason"]),
     )
 
@@ -64,7 +67,7 @@ def bench(document: Document) -> None:
 def explain(document: Document) -> None:
     steps = document["steps"]
     rows = (
-        ([str(number), step["kernel"], operators(step), shapes(step), PurePath(step["source"]).name], style_of(step))
+        ([str(number), kernel(step), operators(step), shapes(step), PurePath(step["source"]).name], style_of(step))
         for number, step in enumerate(steps)
     )
     show(
@@ -83,7 +86,7 @@ def profile(document: Document) -> None:
 
     rows = (
         (
-            [str(number), *cost(step["microseconds"]), step["kernel"], operators(step), PurePath(step["source"]).name],
+            [str(number), *cost(step["microseconds"]), kernel(step), operators(step), PurePath(step["source"]).name],
             style_of(step),
         )
         for number, step in enumerate(steps)
@@ -96,6 +99,15 @@ def profile(document: Document) -> None:
         "",
         table(["kernel", "steps", "time", "share"], totals),
         f"\nThe steps of a call take {duration(total)} on {threads(document['threads'])}.",
+    )
+
+
+def kernel(step: Document) -> str:
+    """With its precision, where the dtype of its output does not tell that."""
+    return str(
+        step["kernel"]
+        if f" {step['precision']}" in step["output"] or not step["precision"]
+        else f"{step['kernel']} ({step['precision']})"
     )
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from stillrun import _C
+from stillrun._layout import NAMES
 
 # A program has each of these as an integer.
 DTYPES: dict[object, int] = {
@@ -52,6 +53,9 @@ class Builder:
         self._program = _C.ProgramBuilder()
         self._constants: dict[str, Value] = {}
         self._attributes: dict[int, tuple[str, object]] = {}  # by identity
+        self.names: dict[tuple[str, str], None] = {}  # each weight's attribute, and its name in the model
+        self.advice: list[_C.Advice] = []
+        self.dequantized: dict[Any, torch.Tensor] = {}  # so that the graphs of one model share those weights
 
     def parameter(self, name: str, annotation: str) -> Value:
         return self._typed(self._program.parameter(name, annotation))
@@ -73,6 +77,12 @@ class Builder:
             self.add_attribute(name := f"_a{len(self._attributes)}", thing)
             self._attributes[id(thing)] = name, thing
         return self._typed(self._program.attribute(self._attributes[id(thing)][0]))
+
+    def weight(self, thing: Any, name: str) -> Value:
+        value = self.value(thing)
+        if isinstance(thing, torch.Tensor) and thing.dim() > 1:
+            self.names[self._attributes[id(thing)][0], name] = None
+        return value
 
     def call(self, name: str, *operands: Any) -> list[Value]:
         """`name` is a primitive, as "aten::size", or an overload, as "aten::relu.default". It converts no operand."""
@@ -126,7 +136,9 @@ class Builder:
         self.branch(condition, fail)
 
     def compile(self, result: Any, settings: dict[str, str]) -> _C.Engine:
-        return _C.Engine.from_program(self._program.finish(self.value(result).id), settings)
+        if self.names:
+            self.add_attribute(NAMES, list(self.names), "List[Tuple[str, str]]")
+        return _C.Engine.from_program(self._program.finish(self.value(result).id), settings, self.advice)
 
     def _constant(self, thing: object) -> Value:
         if (key := repr(thing)) not in self._constants:

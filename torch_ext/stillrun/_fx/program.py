@@ -15,10 +15,11 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from stillrun._fx.arithmetic import compute
 from stillrun._fx.builder import Builder, UnsupportedError, Value, example_of
-from stillrun._fx.graph import Translator, is_functorch, results_of
+from stillrun._fx.graph import Translator, is_functorch, may_write, results_of
 from stillrun._fx.guards import Guard, SizeGuards, all_hold, check_kind, count_failures
 from stillrun._fx.higher_order import casts_on_cpu
 from stillrun._fx.operators import aten, call
+from stillrun._fx.quantized import with_plain_layers
 from stillrun._fx.signature import Signature
 from stillrun._fx.spellings import SQUEEZES
 from stillrun._layout import ATTRIBUTE, Conventions
@@ -28,9 +29,12 @@ from stillrun._tracing import tracing
 
 
 def compile_exports(
-    exports: Sequence["Export"], settings: dict[str, str], conventions: Conventions | None = None
+    exports: Sequence["Export"], settings: dict[str, str], conventions: Conventions | None = None, exact: bool = False
 ) -> Model:
-    """They are of one module, for different sizes. A call takes the first that fits."""
+    """They are of one module, for different sizes. A call takes the first that fits.
+
+    With `exact`, quantised layers stay the operators that they are spelled with.
+    """
     last = exports[-1]
     out_spec = last.program.call_spec.out_spec
     if any(export.program.call_spec.out_spec != out_spec for export in exports):
@@ -43,7 +47,7 @@ def compile_exports(
     guards = [export.guards(signature) for export in exports]
 
     def first_that_fits(index: int) -> list[Value]:
-        add_graph = partial(exports[index].add_graph, builder, signature)
+        add_graph = partial(exports[index].add_graph, builder, signature, exact or settings.get("linear") == "blas")
         if index + 1 < len(exports):
             return builder.branch(all_hold(builder, guards[index]), add_graph, partial(first_that_fits, index + 1))
         if index == 0:
@@ -130,17 +134,25 @@ class Export:
             sizes += [shape[axis] for axis in ([axes] if isinstance(axes, int) else axes) if shape]
         return [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
 
-    def add_graph(self, builder: Builder, signature: Signature) -> list[Value]:
+    def add_graph(self, builder: Builder, signature: Signature, exact: bool) -> list[Value]:
         """Gives the leaves of the result."""
         leaves = iter(signature.leaves)
         held = {**self.program.state_dict, **self.program.constants}
-        inputs = [
-            builder.value(
-                None if spec.kind == InputKind.TOKEN else held[spec.target] if spec.target else next(leaves).value
-            )
-            for spec, _ in self.inputs
-        ]
-        translator = Translator(builder, self.program.graph_module, checks_ranks=self.least_size is not None)
+        written = {output.target for output, _ in self.outputs}
+        constants = {
+            node.name: held[spec.target]
+            for spec, node in self.inputs
+            if spec.target and spec.target not in written and not any(may_write(user.target) for user in node.users)
+        }
+        module = self.program.graph_module
+        module = module if exact else with_plain_layers(builder, module, constants)
+        inputs = []
+        for (spec, _), node in zip(self.inputs, module.graph.find_nodes(op="placeholder"), strict=True):
+            if spec.kind == InputKind.TOKEN or (node.name in constants and not node.users):
+                inputs.append(builder.value(None))
+            else:
+                inputs.append(builder.weight(held[spec.target], spec.target) if spec.target else next(leaves).value)
+        translator = Translator(builder, module, checks_ranks=self.least_size is not None)
         outputs = translator.run(inputs)
 
         # A mutation names an argument by its node, and a buffer by its place in the model.

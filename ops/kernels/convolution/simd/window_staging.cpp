@@ -6,9 +6,9 @@ namespace stillrun::kernels {
 namespace STILLRUN_ISA {
 namespace {
 
-void fill_with_zeros(float* to, int64_t count) {
+void fill(float* to, int64_t count, uint32_t word) {
   for (int64_t i = 0; i < count; i += kLanes) {
-    store(to + i, Vec{});
+    store(to + i, from_bits(Ints{} + static_cast<int32_t>(word)));
   }
 }
 
@@ -80,18 +80,19 @@ void copy_pixels(const float* from, const ImageLayout& layout, int64_t pixels, f
   }
 }
 
-void stage(const float* image, const ImageLayout& layout, const Rectangle& part, float* to, int64_t row_stride) {
+void stage(const float* image, const ImageLayout& layout, const Rectangle& part, float* to, int64_t row_stride,
+           uint32_t padding) {
   const int64_t channels = layout.channels;
   const int64_t begin = greater(part.x, 0), end = lesser(part.x + part.columns, layout.width);
   for (int64_t y = part.y; y < part.y + part.rows; ++y, to += row_stride) {
     if (y < 0 || y >= layout.height || begin >= end) {
-      fill_with_zeros(to, part.columns * channels);
+      fill(to, part.columns * channels, padding);
       continue;
     }
     const int64_t before = begin - part.x, through = end - part.x;
-    fill_with_zeros(to, before * channels);
+    fill(to, before * channels, padding);
     copy_pixels(image + y * layout.y_stride + begin * layout.x_stride, layout, end - begin, to + before * channels);
-    fill_with_zeros(to + through * channels, (part.columns - through) * channels);
+    fill(to + through * channels, (part.columns - through) * channels, padding);
   }
 }
 

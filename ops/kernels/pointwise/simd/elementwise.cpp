@@ -1,4 +1,5 @@
 #include "ops/kernels/pointwise/elementwise_ops.h"
+#include "ops/kernels/simd/words.h"
 
 namespace stillrun::kernels {
 namespace STILLRUN_ISA {
@@ -69,15 +70,37 @@ void write_floats(const float* from, const Patch& patch, void* destination) {
   }
 }
 
+template <Vec (*kWiden)(Words)>
+void read_halves(const void* source, const Patch& patch, float* to) {
+  const auto [rows, columns, row_stride, column_stride] = patch;
+  for (int64_t row = 0; row < rows; ++row, to += columns) {
+    const uint16_t* from = static_cast<const uint16_t*>(source) + row * row_stride;
+    for (int64_t i = 0; i < columns; i += kLanes) {
+      store(to + i, kWiden(load_halves(from + i * column_stride, column_stride, columns - i)));
+    }
+  }
+}
+
+template <Words (*kRound)(Vec)>
+void write_halves(const float* from, const Patch& patch, void* destination) {
+  const auto [rows, columns, row_stride, column_stride] = patch;
+  for (int64_t row = 0; row < rows; ++row, from += columns) {
+    uint16_t* to = static_cast<uint16_t*>(destination) + row * row_stride;
+    for (int64_t i = 0; i < columns; i += kLanes) {
+      store_halves(to + i * column_stride, column_stride, kRound(load_up_to(from + i, columns - i)), columns - i);
+    }
+  }
+}
+
 constexpr ElementwiseLoops kLoops{
     .lanes = kLanes,
     .ops = kOps,
     .op_count = sizeof kOps / sizeof kOps[0],
     .copy = loop_over([](Vec x) { return x; }),
     .read = {read_floats, read<double>, read<int64_t>, read<int32_t>, read<int16_t>, read<int8_t>, read<uint8_t>,
-             read<uint8_t>},
-    .write_floats = write_floats,
-    .write_bools = write<bool>,
+             read<uint8_t>, read_halves<from_bfloat16>, read_halves<from_float16>},
+    .write = {write_floats, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, write<bool>,
+              write_halves<to_bfloat16>, write_halves<to_float16>},
 };
 
 }  // namespace

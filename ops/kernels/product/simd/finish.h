@@ -18,6 +18,15 @@ inline void activate(const Finish& finish, float* values, int64_t count) {
   finish.activation(call);
 }
 
+/// The most vectors of columns, a power of two, whose sums and operands leave one register for the compiler's moves.
+constexpr int widest(int rows) {
+  int vectors = 8;
+  while (rows * vectors + lesser(rows, vectors) + 1 >= kRegisters) {
+    vectors /= 2;
+  }
+  return vectors;
+}
+
 /// Calls `body(row, vector)` for each register of a tile.
 template <int Rows, int Vectors, class Body>
 STILLRUN_INLINE void for_each_register(Body body) {
@@ -39,42 +48,23 @@ struct Destination {
   float* const* out;
 };
 
-/// Applies the epilogue to sums that start at `column`, and stores them. The last vector has `last` lanes or more.
+// These take sums that start at `column`, and whose last vector has `last` lanes or more.
+
 template <int Rows, int Vectors>
-STILLRUN_INLINE void finish_and_store(Vec (&sums)[Rows][Vectors], const Destination& to, int64_t column, int64_t last) {
-  const Finish& finish = to.finish;
-  const auto read = [&](const float* row, int v) __attribute__((always_inline)) {
-    return load_up_to(row + column + v * kLanes, v == Vectors - 1 ? last : kLanes);
+STILLRUN_INLINE void apply_addend_and_activation(Vec (&sums)[Rows][Vectors], const Finish& finish,
+                                                 const float* const* addend, int64_t column, int64_t last) {
+  const auto read = [&](int row, int v) __attribute__((always_inline)) {
+    return load_up_to(addend[row] + column + v * kLanes, v == Vectors - 1 ? last : kLanes);
   };
   const auto update = [&](auto body) __attribute__((always_inline)) {
     for_each_register<Rows, Vectors>([&](int row, int v)
                                          __attribute__((always_inline)) { sums[row][v] = body(sums[row][v], row, v); });
   };
-  const auto by_column = [&](const float* values, auto combine) __attribute__((always_inline)) {
-    STILLRUN_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      const Vec value = read(values, v);
-      STILLRUN_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        sums[row][v] = combine(sums[row][v], value);
-      }
-    }
-  };
-
-  if (finish.alpha != 1) {
-    update([alpha = splat(finish.alpha)](Vec sum, int, int) { return sum * alpha; });
-  }
-  if (to.scale != nullptr) {
-    by_column(to.scale, [](Vec sum, Vec scale) { return sum * scale; });
-  }
-  if (to.bias != nullptr) {
-    by_column(to.bias, [](Vec sum, Vec bias) { return sum + bias; });
-  }
   if (finish.gates) {
-    update([&](Vec sum, int row, int v) __attribute__((always_inline)) { return sum * read(to.addend[row], v); });
-  } else if (to.addend[0] != nullptr) {
+    update([&](Vec sum, int row, int v) __attribute__((always_inline)) { return sum * read(row, v); });
+  } else if (addend[0] != nullptr) {
     update([&, beta = splat(finish.beta) ](Vec sum, int row, int v)
-               __attribute__((always_inline)) { return fma(read(to.addend[row], v), beta, sum); });
+               __attribute__((always_inline)) { return fma(read(row, v), beta, sum); });
   }
   if (finish.clamps) {
     update([low = splat(finish.low), high = splat(finish.high)](Vec sum, int, int) {
@@ -86,13 +76,43 @@ STILLRUN_INLINE void finish_and_store(Vec (&sums)[Rows][Vectors], const Destinat
     activate(finish, reinterpret_cast<float*>(spilled), Rows * Vectors * kLanes);
     update([&](Vec, int row, int v) { return spilled[row][v]; });
   }
+}
+
+template <int Rows, int Vectors>
+STILLRUN_INLINE void store_floats(Vec (&sums)[Rows][Vectors], float* const* out, int64_t column, int64_t last) {
   if (last >= kLanes) {
-    for_each_register<Rows, Vectors>([&](int row, int v) { store(to.out[row] + column + v * kLanes, sums[row][v]); });
+    for_each_register<Rows, Vectors>([&](int row, int v) { store(out[row] + column + v * kLanes, sums[row][v]); });
   } else {
     for_each_register<Rows, Vectors>([&](int row, int v) __attribute__((always_inline)) {
-      store_up_to(to.out[row] + column + v * kLanes, sums[row][v], v == Vectors - 1 ? last : kLanes);
+      store_up_to(out[row] + column + v * kLanes, sums[row][v], v == Vectors - 1 ? last : kLanes);
     });
   }
+}
+
+/// Applies the whole epilogue, and stores them.
+template <int Rows, int Vectors>
+STILLRUN_INLINE void finish_and_store(Vec (&sums)[Rows][Vectors], const Destination& to, int64_t column, int64_t last) {
+  const auto by_column = [&](const float* values, auto combine) __attribute__((always_inline)) {
+    STILLRUN_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const Vec value = load_up_to(values + column + v * kLanes, v == Vectors - 1 ? last : kLanes);
+      STILLRUN_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        sums[row][v] = combine(sums[row][v], value);
+      }
+    }
+  };
+  if (const float alpha = to.finish.alpha; alpha != 1) {
+    for_each_register<Rows, Vectors>([&](int row, int v) { sums[row][v] *= splat(alpha); });
+  }
+  if (to.scale != nullptr) {
+    by_column(to.scale, [](Vec sum, Vec scale) { return sum * scale; });
+  }
+  if (to.bias != nullptr) {
+    by_column(to.bias, [](Vec sum, Vec bias) { return sum + bias; });
+  }
+  apply_addend_and_activation(sums, to.finish, to.addend, column, last);
+  store_floats(sums, to.out, column, last);
 }
 
 }  // namespace stillrun::kernels::STILLRUN_ISA

@@ -9,15 +9,6 @@ namespace {
 
 constexpr int kPanel = kPanelColumns;
 
-/// The most vectors of columns, a power of two, whose sums and operands leave one register for the compiler's moves.
-constexpr int widest(int rows) {
-  int vectors = 8;
-  while (rows * vectors + lesser(rows, vectors) + 1 >= kRegisters) {
-    vectors /= 2;
-  }
-  return vectors;
-}
-
 /// Loads a vector of B once for all the rows. Left alone, GCC folds the load into each row's FMA.
 template <int Rows>
 STILLRUN_INLINE Vec load_b(const float* b, int v, int64_t panel_stride) {

@@ -1,0 +1,1 @@
+"""Speed, error and size at each precision, beside the peers' quantised models."""

@@ -1,0 +1,119 @@
+#include "ops/kernels/coded/coded_columns.h"
+
+#include "ops/kernels/integers.h"
+
+namespace stillrun::kernels {
+namespace {
+
+/// `value(factor)` for each column, with room to read a whole vector from any of them. Empty if there is no coding.
+template <class Value>
+std::vector<float> by_column(const std::optional<Coding>& coding, const Value& value) {
+  std::vector<float> values;
+  if (coding) {
+    values.resize(coding->width + kLineFloats);
+    for (int64_t column = 0; column < coding->width; ++column) {
+      values[column] = value(*coding, coding->factors.empty() ? 1 : coding->factors[column]);
+    }
+  }
+  return values;
+}
+
+}  // namespace
+
+CodedColumns::CodedColumns(const PanelLayout& layout, const Encoding& encoding, const Epilogue& epilogue,
+                           const Codings& codings, Isa isa)
+    : layout_(layout),
+      encoding_(encoding),
+      parts_(layout, encoding),
+      formats_(loops_for<FormatLoops>(isa)),
+      finish_(make_finish(epilogue, isa)),
+      has_zeros_(encoding.takes_codes() &&
+                 (!codings.left.value().range || codings.left.value().fixed_scale().zero != 0)),
+      groups_(codings.left.value().groups()),
+      group_lines_(groups_ == 1 ? parts_.depth / 4 : codings.left.value().group / 4),
+      decode_(by_column(codings.addend, [&](const Coding&, float factor) { return epilogue.beta / factor; })),
+      encode_(
+          by_column(codings.out, [](const Coding& out, float factor) { return factor / out.fixed_scale().scale; })) {
+  if (codings.out) {
+    out_zero_ = static_cast<float>(codings.out->fixed_scale().zero);
+    out_top_ = codings.out->top();
+  }
+}
+
+Packing CodedColumns::packing() const {
+  const int64_t lines = has_zeros_ ? panel_index(layout_.groups, 0) * groups_ : 0;
+  return {.panels = layout_,
+          .encoding = encoding_,
+          .derived_bytes = lines * kLineFloats * sizeof(float),
+          .derived_format = {group_lines_, layout_.groups, layout_.columns, parts_.depth, layout_.column_stride}};
+}
+
+void CodedColumns::derive(const float* panels, float* sums) const {
+  std::vector<float> expanded(expanded_floats());
+  for (int64_t panel = 0; panel < panel_index(layout_.groups, 0); ++panel, panels += parts_.panel_floats) {
+    if (!expanded.empty()) {
+      formats_.expand_nibbles(panels, ceil_div(parts_.depth, kNibbleBlock), expanded.data());
+    }
+    for (int64_t line = 0; line < parts_.depth / 4; line += group_lines_, sums += kLineFloats) {
+      formats_.sum_bytes((expanded.empty() ? panels : expanded.data()) + line * kLineFloats,
+                         lesser(group_lines_, parts_.depth / 4 - line), sums);
+    }
+  }
+}
+
+int64_t CodedColumns::panel_index(int64_t group, int64_t column) const {
+  return group * ceil_div(layout_.columns, kPanelColumns) + column / kPanelColumns;
+}
+
+int64_t CodedColumns::expanded_floats() const {
+  // The extra line keeps panels from sharing the sets of L1.
+  return parts_.format == Format::Int4 ? (round_up(parts_.depth, kNibbleBlock) / 4 + 1) * kLineFloats : 0;
+}
+
+int64_t CodedColumns::scratch_floats(int64_t columns) const {
+  return ceil_div(columns, kPanelColumns) * (2 * kPanelColumns + expanded_floats());
+}
+
+const float* CodedColumns::prepare(CodedStrip& strip, const Operands& operands, int64_t group, int64_t first,
+                                   int64_t columns, float* scratch) const {
+  const EpilogueOperands call(operands);
+  const float* const panels = call.right + panel_index(group, first) * parts_.panel_floats;
+  const int64_t channel = group * layout_.columns + first, padded = round_up(columns, kPanelColumns);
+  float* const scale = scratch;
+  float* const bias = scale + padded;
+  float* const expanded = bias + padded;
+  for (int64_t i = 0; i < padded; i += kPanelColumns) {
+    const float* panel = panels + i / kPanelColumns * parts_.panel_floats;
+    for (int64_t lane = 0; lane < kPanelColumns; ++lane) {
+      const int64_t own = channel + lesser(i + lane, columns - 1);
+      const float factor = call.scale != nullptr ? finish_.alpha * call.scale[own] : finish_.alpha;
+      const bool is_scaled = encoding_.is_integer();
+      scale[i + lane] = is_scaled ? factor * panel[parts_.scales + lane] : factor;
+      bias[i + lane] =
+          (is_scaled ? factor * panel[parts_.shifts + lane] : 0) + (call.bias != nullptr ? call.bias[own] : 0);
+    }
+    if (parts_.format == Format::Int4) {
+      formats_.expand_nibbles(panel, ceil_div(parts_.depth, kNibbleBlock),
+                              expanded + i / kPanelColumns * expanded_floats());
+    }
+  }
+  strip.begin = 0;
+  strip.end = columns;
+  strip.b = parts_.format == Format::Int4 ? expanded : panels;
+  strip.panel_stride = parts_.format == Format::Int4 ? expanded_floats() : parts_.panel_floats;
+  strip.finish = &finish_;
+  strip.scale = scale;
+  strip.bias = bias;
+  strip.groups = groups_;
+  strip.sums_stride = groups_ * kLineFloats;
+  strip.sums = has_zeros_
+                   ? static_cast<const float*>(operands.inputs[5]) + panel_index(group, first) * strip.sums_stride
+                   : nullptr;
+  strip.decode = decode_.empty() ? nullptr : decode_.data() + channel;
+  strip.encode = encode_.empty() ? nullptr : encode_.data() + channel;
+  strip.out_zero = out_zero_;
+  strip.out_top = out_top_;
+  return panels;
+}
+
+}  // namespace stillrun::kernels

@@ -1,0 +1,92 @@
+#pragma once
+
+// The inner loops on *codes*: activations as unsigned bytes with a scale, or in bfloat16.
+
+#include "ops/kernels/product/tile.h"
+
+namespace stillrun::kernels {
+
+/// A byte stands for `(code - zero) * scale`. No byte can be NaN, so the scale is that if any value was not finite.
+struct CodeScale {
+  float scale;
+  int32_t zero;
+};
+
+/// The finest that takes `[low, high]`, which holds 0, to the codes from 0 to `top`.
+static inline CodeScale scale_for(float low, float high, float top) {
+  constexpr float kLeastNormal = 0x1p-126F;
+  const float exact = high / top - low / top, scale = exact < kLeastNormal ? kLeastNormal : exact;
+  const float zero = 0.5F - low / scale;
+  return {scale, zero < top ? static_cast<int32_t>(zero) : zero > 0 ? static_cast<int32_t>(top) : 0};
+}
+
+/// Several tasks may do this to one scale.
+static inline void spoil(CodeScale& scale) {
+  float nan = __builtin_nanf("");
+  __atomic_store(&scale.scale, &nan, __ATOMIC_RELAXED);
+}
+
+/// How a tile multiplies a word of codes by a word of weights. No way saturates.
+enum class Dot : uint8_t {
+  Widened,    ///< Through 16 bits, on any CPU.
+  SevenBits,  ///< x86 adds pairs of products in 16 bits, which hold them only if the codes have 7 bits.
+  Vnni,
+  BFloat16,
+};
+
+/// A `Strip` whose `a` and `b` are words of codes and of weights. Its `scale` and `bias` fill whole vectors, and take
+/// in the weights' scales and alpha.
+struct CodedStrip : Strip {
+  /// Each group has `segment_count` segments of its own, and a scale for each row.
+  int64_t groups;
+  const CodeScale* a_scales[kTileRows];
+
+  /// A line for each panel and group: minus the sum of each column's bytes. Null if every zero is 0.
+  const float* sums;
+  int64_t sums_stride;
+
+  /// Unless null, the addend is bytes, each column of which is multiplied by one of these.
+  const float* decode;
+  const CodeScale* addend_scales[kTileRows];
+
+  /// Unless null, the output is bytes: `value * encode[column] + out_zero`, up to `out_top`.
+  const float* encode;
+  float out_zero, out_top;
+  CodeScale* out_scales[kTileRows];
+};
+
+/// Rows of adjacent floats on their way to codes.
+struct FloatRows {
+  const float* data;
+  int64_t count, stride, width;
+  const float* factors;  ///< For each column, in whole vectors, or null.
+  uint8_t* codes;
+  int64_t code_stride;  ///< In bytes.
+  float top;
+};
+
+struct CodedLoops {
+  struct ByRows {
+    void (*multiply[kTileRows + 1])(const CodedStrip& strip);
+    bool exists;  ///< Some CPUs of this instruction set have the instruction.
+  };
+
+  int lanes;
+  int width;       ///< Of the tile of six rows, rounded up to a panel.
+  ByRows dots[4];  ///< By `Dot`.
+};
+
+struct QuantizeLoops {
+  /// Widens `[low, high]` to hold the rows.
+  void (*measure)(const FloatRows& rows, float& low, float& high);
+
+  /// Gives false if a value is not finite.
+  bool (*encode)(const FloatRows& rows, CodeScale scale);
+
+  /// Chooses a scale for each `group` columns of each row.
+  void (*encode_groups)(const FloatRows& rows, int64_t group, CodeScale* scales);
+
+  void (*round_to_bfloat16)(const FloatRows& rows);
+};
+
+}  // namespace stillrun::kernels

@@ -1,0 +1,207 @@
+#include "ops/kernels/coded/coded_product.h"
+
+#include <algorithm>
+
+#include "ops/kernels/coded/coded_columns.h"
+#include "ops/kernels/convolution/convolution.h"
+#include "ops/kernels/convolution/convolution_schedule.h"
+#include "ops/kernels/convolution/window_bands.h"
+#include "ops/kernels/loop_nest.h"
+
+namespace stillrun::kernels {
+namespace {
+
+/// With the image as dense words of codes, which the machinery of windows takes for floats.
+Convolution in_words(Convolution work, const Coding& coding) {
+  Dims& sizes = work.window.in_sizes;
+  sizes[1] = coding.row_bytes() / int64_t{sizeof(float)};
+  work.window.in_strides = {sizes[2] * sizes[3] * sizes[1], 1, sizes[3] * sizes[1], sizes[1]};
+  return work;
+}
+
+/// Where the rows of an operand are, and their scales if it is codes.
+struct Rows {
+  Rows(const std::optional<Coding>& coding, const PixelStrides& strides, const Dims& sizes)
+      : element_bytes(coding ? coding->code_bytes() : int64_t{sizeof(float)}),
+        bytes{strides.image * element_bytes, strides.y * element_bytes, strides.x * element_bytes} {
+    if (coding && coding->has_scales()) {
+      const int64_t groups = coding->groups(), rows = sizes[0] * sizes[2] * sizes[3];
+      scales = coding->by_image ? PixelStrides{1, 0, 0}
+                                : PixelStrides{sizes[2] * sizes[3] * groups, sizes[3] * groups, groups};
+      scales_offset = coding->scales_offset(rows);
+      scale_count = coding->scale_count(rows, sizes[0]);
+    }
+  }
+
+  template <class Float>
+  auto* first_scale(Float* data) const {
+    using Scale = std::conditional_t<std::is_const_v<Float>, const CodeScale, CodeScale>;
+    return reinterpret_cast<Scale*>(data + scales_offset / sizeof(float));
+  }
+
+  int64_t element_bytes;
+  PixelStrides bytes, scales;
+  int64_t scales_offset = 0, scale_count = 0;
+};
+
+/// Lists `count` pixels of one row of an operand, from a column on.
+template <class Float>
+void point_at_bytes(Float** pointers, int64_t count, Float* data, const Rows& rows, const Cursor& at, int64_t column) {
+  using Byte = std::conditional_t<std::is_const_v<Float>, const std::byte, std::byte>;
+  Byte* first = reinterpret_cast<Byte*>(data) + rows.bytes.offset(at.image, at.y, at.x) + column * rows.element_bytes;
+  for (int64_t i = 0; i < count; ++i) {
+    pointers[i] = reinterpret_cast<Float*>(first + i * rows.bytes.x);
+  }
+}
+
+class CodedProduct final : public Kernel {
+ public:
+  /// `work` is in words, and `layout` is that of the weights.
+  CodedProduct(const Convolution& work, const PanelLayout& layout, const Codings& codings, Target target)
+      : geometry_(work.window),
+        filters_(work),
+        loops_(loops_for<CodedLoops>(target.isa)),
+        multiply_(loops_.dots[static_cast<size_t>(codings.left.value().dot)]),
+        columns_(layout, work.encoding, work.epilogue, codings, target.isa),
+        bands_(geometry_, geometry_.padded(), target),
+        segments_(filters_.segments(bands_.tap_strides(), {.count = filters_.height}, {.count = filters_.width},
+                                    filters_.inputs)),
+        left_(codings.left, {}, work.window.in_sizes),
+        addend_(codings.addend, addend_strides(work.epilogue), work.window.out_sizes),
+        out_(codings.out, geometry_.out, work.window.out_sizes),
+        out_scale_(codings.out ? codings.out->fixed_scale() : CodeScale{}),
+        by_image_(codings.left.value().by_image),
+        block_columns_(even_piece(filters_.outputs, target.caches.l1 / 2 / filters_.depth(), loops_.width)),
+        group_blocks_(ceil_div(filters_.outputs, block_columns_)),
+        task_floats_(bands_.scratch_floats() + columns_.scratch_floats(block_columns_)),
+        grid_(plan_tasks(target)) {
+    if (const Coding& left = codings.left.value(); left.groups() > 1) {
+      segments_.clear();
+      for (int64_t k = 0; k < filters_.inputs; k += left.group / 4) {
+        segments_.push_back({k, k * kPanelColumns, lesser(left.group / 4, filters_.inputs - k)});
+      }
+    }
+  }
+
+  std::string_view name() const override { return by_image_ ? "coded_convolution" : "coded_gemm"; }
+  size_t scratch_bytes() const override { return grid_.tasks() * task_floats_ * sizeof(float); }
+  std::optional<Packing> packing() const override { return columns_.packing(); }
+  void derive(const float* panels, float* sums) const override { columns_.derive(panels, sums); }
+
+  void run(const Operands& operands) const override {
+    const EpilogueOperands call(operands);
+    std::fill_n(out_.first_scale(call.out), out_.scale_count, out_scale_);
+    const auto padding = [&](int64_t image) {
+      return left_.scale_count == 0 ? 0 : static_cast<uint32_t>(left_.first_scale(call.left)[image].zero) * 0x01010101;
+    };
+    grid_.run([&](int task, Range pixels, Range blocks) {
+      bands_.for_each(pixels, [&](const Band& band) {
+        float* scratch = call.scratch + task * task_floats_;
+        const BandInput input = bands_.input(band, call.left, scratch, padding);
+        for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+          multiply(operands, band, input.data + input.offset, block, scratch + bands_.scratch_floats());
+        }
+      });
+    });
+  }
+
+ private:
+  TaskGrid plan_tasks(Target target) const {
+    const int64_t pixels = geometry_.out_pixels(), blocks = filters_.groups * group_blocks_;
+    const int64_t dots_per_pixel = filters_.groups * ceil_div(filters_.outputs, loops_.lanes) * (filters_.depth() + 16);
+    const double cycles = static_cast<double>(pixels + 4) * static_cast<double>(dots_per_pixel) / 2;
+    return {task_count(target, pixels * blocks, cycles), pixels, blocks, block_columns_};
+  }
+
+  /// Computes a block of columns for a band. Its strips share the fetching of the next block's weights.
+  void multiply(const Operands& operands, const Band& band, const float* input, int64_t block, float* scratch) const {
+    const EpilogueOperands call(operands);
+    const int64_t group = block / group_blocks_, first = block % group_blocks_ * block_columns_;
+    const int64_t columns = lesser(block_columns_, filters_.outputs - first),
+                  channel = group * filters_.outputs + first;
+    CodedStrip strip;
+    const float* const panels = columns_.prepare(strip, operands, group, first, columns, scratch);
+    strip.segments = segments_.data();
+    strip.segment_count = strip.groups > 1 ? 1 : std::ssize(segments_);
+    strip.addend[0] = nullptr;
+    input += group * filters_.inputs;
+
+    const int64_t bytes = ceil_div(columns, kPanelColumns) * columns_.parts().panel_floats * int64_t{sizeof(float)};
+    const int64_t steps = ceil_div(columns, loops_.width) * filters_.depth();
+    const bool is_last = block + 1 == filters_.groups * group_blocks_;
+    strip.prefetch_step = is_last ? 0 : lesser(ceil_div(bytes, ceil_div(band.pixels(), kTileRows) * steps), 64);
+    auto ahead = reinterpret_cast<uintptr_t>(panels) + (is_last ? 0 : bytes);
+
+    Cursor pixel;
+    for (int64_t left = band.pixels(); left > 0; ahead += steps * strip.prefetch_step) {
+      const int64_t rows = strip_height(left);
+      for (int64_t row = 0; row < rows;) {
+        const int64_t run = lesser(rows - row, band.columns - pixel.x);
+        const Cursor at{band.image + pixel.image, band.y + pixel.y, band.x + pixel.x};
+        point(strip.a + row, run, input, bands_.window_strides(), pixel);
+        point(strip.a_scales + row, run, left_.first_scale(call.left), left_.scales, at);
+        point_at_bytes(strip.out + row, run, call.out, out_, at, channel);
+        if (strip.encode != nullptr) {
+          point(strip.out_scales + row, run, out_.first_scale(call.out), out_.scales, at);
+        }
+        if (call.addend != nullptr) {
+          point_at_bytes(strip.addend + row, run, call.addend, addend_, at, channel);
+          point(strip.addend_scales + row, run, addend_.first_scale(call.addend), addend_.scales, at);
+        }
+        pixel.advance(run, band);
+        row += run;
+      }
+      strip.prefetch = reinterpret_cast<const void*>(ahead);  // NOLINT(performance-no-int-to-ptr)
+      multiply_.multiply[rows](strip);
+      left -= rows;
+    }
+  }
+
+  Geometry geometry_;
+  Filters filters_;
+  const CodedLoops& loops_;
+  const CodedLoops::ByRows& multiply_;
+  CodedColumns columns_;
+  Bands bands_;
+  Segments segments_;
+  Rows left_, addend_, out_;
+  CodeScale out_scale_;
+  bool by_image_;
+  int64_t block_columns_, group_blocks_;
+  int64_t task_floats_;
+  TaskGrid grid_;
+};
+
+/// Over the output and the addend.
+LoopNest row_loops(const Gemm& work) {
+  const Dims& addend_strides = work.epilogue.has_addend ? work.epilogue.addend_strides : work.out_strides;
+  LoopNest rows({work.sizes.data(), work.sizes.size() - 1}, std::array{work.out_strides.data(), addend_strides.data()});
+  rows.coalesce();
+  return rows;
+}
+
+}  // namespace
+
+bool can_take_codes(const Gemm& work) {
+  return row_loops(work).loops().size() <= 3;
+}
+
+KernelPtr make_coded_kernel(const Gemm& work, const Codings& codings, Target target) {
+  LoopNest rows = row_loops(work);
+  const LoopNest::Loop x = rows.take_innermost(), y = rows.take_innermost(), image = rows.take_innermost();
+  const auto strides = [&](size_t i) { return Dims{image.strides[i], 1, y.strides[i], x.strides[i]}; };
+  Convolution one_tap{.window = {.in_sizes = {image.size, work.depth, y.size, x.size},
+                                 .out_sizes = {image.size, work.sizes.back(), y.size, x.size},
+                                 .out_strides = strides(0)},
+                      .weight_strides = Dims(4, 0),
+                      .epilogue = work.epilogue,
+                      .encoding = work.encoding};
+  one_tap.epilogue.addend_strides = strides(1);
+  return std::make_unique<CodedProduct>(in_words(one_tap, codings.left.value()), panels_of(work), codings, target);
+}
+
+KernelPtr make_coded_kernel(const Convolution& work, const Codings& codings, Target target) {
+  return std::make_unique<CodedProduct>(in_words(work, codings.left.value()), panels_of(work), codings, target);
+}
+
+}  // namespace stillrun::kernels

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "ops/kernels/coded/coded_loops.h"
+#include "ops/kernels/kernel.h"
+
+namespace stillrun::kernels {
+
+/// How the activations of a product or a convolution are turned into codes.
+///
+/// Codes lie in dense rows, a pixel's channels for one, each padded to a whole word. Their scales follow them.
+struct Coding {
+  Dot dot = Dot::Widened;
+  bool by_image = false;  ///< An image has one scale. Otherwise each row has one for each group of its columns.
+  bool is_own = false;    ///< The model came with it.
+  int64_t width = 0, group = 0;
+  std::optional<std::pair<float, float>> range;  ///< Without one, each scale is chosen at run time.
+  std::vector<float> factors;                    ///< One for each column, padded to a whole line, or none.
+
+  /// That which a weight asks for. Nothing if it is multiplied by floats.
+  static std::optional<Coding> of(const PanelLayout& layout, const Encoding& encoding, const float* packed,
+                                  bool by_image, Target target);
+
+  bool has_scales() const { return dot != Dot::BFloat16; }
+  float top() const { return dot == Dot::SevenBits ? 127 : 255; }
+  CodeScale fixed_scale() const { return scale_for(range.value().first, range.value().second, top()); }
+
+  int64_t code_bytes() const { return has_scales() ? 1 : 2; }
+  int64_t row_bytes() const;
+  int64_t groups() const;
+
+  /// For so many rows, of so many images if that is what the scales are for.
+  int64_t scales_offset(int64_t rows) const;
+  int64_t scale_count(int64_t rows, int64_t images) const;
+  int64_t bytes(int64_t rows, int64_t images) const;
+
+  bool operator==(const Coding&) const = default;
+};
+
+/// Which operands of a product or a convolution are codes. An addend or an output may be only if the left operand is
+/// bytes, and then has a range.
+struct Codings {
+  std::optional<Coding> left, addend, out;
+};
+
+/// Turns float32 rows, with any strides, into codes. The last axis is the columns, and the first the images.
+struct Quantize {
+  Dims sizes, strides;
+  Coding coding;
+};
+
+KernelPtr make_kernel(const Quantize& work, Target target);
+
+}  // namespace stillrun::kernels

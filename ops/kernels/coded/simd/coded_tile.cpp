@@ -1,0 +1,181 @@
+#include "ops/kernels/coded/simd/dots.h"
+#include "ops/kernels/coded/simd/encode.h"
+#include "ops/kernels/product/simd/finish.h"
+
+namespace stillrun::kernels {
+namespace STILLRUN_ISA {
+namespace {
+
+constexpr int kPanel = kPanelColumns;
+
+constexpr int widest_coded(int rows) {
+  return lesser(widest(rows), 4);
+}
+
+template <int Rows, int Vectors>
+using Tile = Vec[Rows][Vectors];
+
+/// Of vector `v` of a tile, from its first.
+constexpr int64_t offset_of(int v, int64_t panel_stride) {
+  return v * kLanes / kPanel * panel_stride + v * kLanes % kPanel;
+}
+
+template <Dot kDot, int Rows, int Vectors>
+STILLRUN_INLINE void add_segment(Ints (&sums)[Rows][Vectors], const CodedStrip& strip, const Segment& segment,
+                                 const float* b, uintptr_t& ahead) {
+  const int64_t panel_stride = strip.panel_stride, ahead_step = strip.prefetch_step;
+  const float* a[Rows];
+  STILLRUN_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    a[row] = strip.a[row] + segment.a_offset + segment.depth;
+  }
+  b += segment.b_offset;
+  int64_t k = -segment.depth;
+  do {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+    ahead += ahead_step;
+    Words weights[Vectors];
+    STILLRUN_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      weights[v] = load_words(b + offset_of(v, panel_stride));
+    }
+    for_each_register<Rows, Vectors>([&](int row, int v) __attribute__((always_inline)) {
+      add_dot<kDot>(sums[row][v], splat_word(a[row] + k), weights[v]);
+    });
+    b += kPanel;
+  } while (++k != 0);
+}
+
+/// The integer sums of a group take all the registers, so the totals over the groups wait in memory.
+template <Dot kDot, int Rows, int Vectors>
+[[gnu::noinline]] void multiply_tile(const CodedStrip& strip, int64_t column, uintptr_t& prefetch,
+                                     Tile<Rows, Vectors>& totals) {
+  const int64_t panel = static_cast<uint64_t>(column) / kPanel, lane = column - panel * kPanel;
+  const Segment* segment = strip.segments;
+  uintptr_t ahead = prefetch;
+  for (int64_t group = 0; group < strip.groups; ++group) {
+    Ints sums[Rows][Vectors];
+    if (kDot != Dot::BFloat16 && strip.sums != nullptr) {
+      const float* line = strip.sums + panel * strip.sums_stride + group * kPanel + lane;
+      for_each_register<Rows, Vectors>([&](int row, int v) __attribute__((always_inline)) {
+        const auto zero = static_cast<uint32_t>(strip.a_scales[row][group].zero);
+        sums[row][v] = as<Ints>(load_words(line + offset_of(v, strip.sums_stride)) * zero);
+      });
+    } else {
+      for_each_register<Rows, Vectors>([&](int row, int v) { sums[row][v] = Ints{}; });
+    }
+    const Segment* const end = segment + strip.segment_count;
+    do {
+      add_segment<kDot>(sums, strip, *segment, strip.b + panel * strip.panel_stride + lane, ahead);
+    } while (++segment != end);
+
+    const auto scale = [&](int row) __attribute__((always_inline)) {
+      return splat(strip.a_scales[row][group].scale);
+    };
+    if constexpr (kDot == Dot::BFloat16) {
+      for_each_register<Rows, Vectors>([&](int row, int v) { totals[row][v] = from_bits(sums[row][v]); });
+    } else if (group == 0) {
+      for_each_register<Rows, Vectors>([&](int row, int v) { totals[row][v] = to_floats(sums[row][v]) * scale(row); });
+    } else {
+      for_each_register<Rows, Vectors>(
+          [&](int row, int v) { totals[row][v] = fma(to_floats(sums[row][v]), scale(row), totals[row][v]); });
+    }
+  }
+  prefetch = ahead;
+}
+
+template <int Rows, int Vectors>
+STILLRUN_INLINE void add_codes(Tile<Rows, Vectors>& sums, const CodedStrip& strip, int64_t column, int64_t last) {
+  for_each_register<Rows, Vectors>([&](int row, int v) __attribute__((always_inline)) {
+    const CodeScale of_row = *strip.addend_scales[row];
+    const auto* codes = reinterpret_cast<const uint8_t*>(strip.addend[row]) + column + v * kLanes;
+    const Vec value = fma(to_floats(load_bytes(codes, 1, v == Vectors - 1 ? last : kLanes)), splat(of_row.scale),
+                          splat(-of_row.scale * static_cast<float>(of_row.zero)));
+    sums[row][v] = fma(value, load(strip.decode + column + v * kLanes), sums[row][v]);
+  });
+}
+
+template <int Rows, int Vectors>
+STILLRUN_INLINE void store_codes(Tile<Rows, Vectors>& sums, const CodedStrip& strip, int64_t column, int64_t last) {
+  const Encoder encoder(strip.out_zero, strip.out_top);
+  const float* const factors = strip.encode + column;
+  STILLRUN_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    uint8_t* const codes = reinterpret_cast<uint8_t*>(strip.out[row]) + column;
+    if (last < kLanes) {
+      sums[row][Vectors - 1] = first_lanes(sums[row][Vectors - 1], last, Vec{});
+    }
+    Vec zeros{};
+    STILLRUN_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      zeros = watch(zeros, sums[row][v]);
+      store_bytes(codes + v * kLanes, encoder(sums[row][v], load(factors + v * kLanes)),
+                  v == Vectors - 1 ? last : kLanes);
+    }
+    if (any(zeros != zeros)) {
+      spoil(*strip.out_scales[row]);
+    }
+  }
+}
+
+template <int Rows, int Vectors>
+[[gnu::noinline]] void finish_tile(const Tile<Rows, Vectors>& totals, const CodedStrip& strip, int64_t column) {
+  static constexpr const float* kNoAddend[1] = {};
+  const int64_t last = strip.end - column - (Vectors - 1) * kLanes;
+  Tile<Rows, Vectors> sums;
+  for_each_register<Rows, Vectors>([&](int row, int v) __attribute__((always_inline)) {
+    sums[row][v] = fma(totals[row][v], load(strip.scale + column + v * kLanes), load(strip.bias + column + v * kLanes));
+  });
+  if (strip.decode != nullptr) {
+    add_codes(sums, strip, column, last);
+  }
+  apply_addend_and_activation(sums, *strip.finish, strip.decode != nullptr ? kNoAddend : strip.addend, column, last);
+  if (strip.encode != nullptr) {
+    store_codes(sums, strip, column, last);
+  } else {
+    store_floats(sums, strip.out, column, last);
+  }
+}
+
+template <Dot kDot, int Rows, int Vectors>
+STILLRUN_INLINE void multiply_from(const CodedStrip& strip, int64_t column, uintptr_t& prefetch) {
+  for (; strip.end - column > (Vectors - 1) * kLanes; column += Vectors * kLanes) {
+    Tile<Rows, Vectors> totals;
+    multiply_tile<kDot, Rows, Vectors>(strip, column, prefetch, totals);
+    finish_tile<Rows, Vectors>(totals, strip, column);
+  }
+  if constexpr (Vectors > 1) {
+    multiply_from<kDot, Rows, Vectors / 2>(strip, column, prefetch);
+  }
+}
+
+template <Dot kDot, int Rows>
+void multiply(const CodedStrip& strip) {
+  if constexpr (kHasDot<kDot>) {
+    auto prefetch = reinterpret_cast<uintptr_t>(strip.prefetch);
+    multiply_from<kDot, Rows, widest_coded(Rows)>(strip, strip.begin, prefetch);
+  } else {
+    __builtin_trap();
+  }
+}
+
+template <Dot kDot>
+constexpr CodedLoops::ByRows kByRows{{nullptr, multiply<kDot, 1>, multiply<kDot, 2>, multiply<kDot, 3>,
+                                      multiply<kDot, 4>, multiply<kDot, 5>, multiply<kDot, 6>},
+                                     kHasDot<kDot>};
+
+constexpr CodedLoops kLoops{
+    .lanes = kLanes,
+    .width = greater(widest_coded(kTileRows) * kLanes, kPanel),
+    .dots = {kByRows<Dot::Widened>, kByRows<Dot::SevenBits>, kByRows<Dot::Vnni>, kByRows<Dot::BFloat16>},
+};
+
+}  // namespace
+}  // namespace STILLRUN_ISA
+
+template <>
+const CodedLoops& compiled_loops<CodedLoops, kIsa>() {
+  return STILLRUN_ISA::kLoops;
+}
+
+}  // namespace stillrun::kernels

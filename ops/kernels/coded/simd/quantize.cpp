@@ -1,0 +1,114 @@
+#include "ops/kernels/coded/simd/encode.h"
+
+namespace stillrun::kernels {
+namespace STILLRUN_ISA {
+namespace {
+
+/// Calls `body(values, column, count)` for each vector of columns `[begin, end)` of a row, times the factors.
+template <class Body>
+STILLRUN_INLINE void for_each_vector(const float* row, const float* factors, int64_t begin, int64_t end, Body body) {
+  const auto walk = [&](auto smooth) __attribute__((always_inline)) {
+    int64_t i = begin;
+    _Pragma("GCC unroll 2") for (; end - i >= kLanes; i += kLanes) {
+      body(smooth(load(row + i), i), i, kLanes);
+    }
+    if (i < end) {
+      body(smooth(load_partial(row + i, end - i), i), i, end - i);
+    }
+  };
+  if (factors != nullptr) {
+    walk([=](Vec x, int64_t i) { return x * load(factors + i); });
+  } else {
+    walk([](Vec x, int64_t) { return x; });
+  }
+}
+
+/// It passes over NaN.
+struct Bounds {
+  Vec lows{}, highs{};
+
+  STILLRUN_INLINE void add(Vec x) {
+    lows = at_most(lows, x);
+    highs = at_least(highs, x);
+  }
+
+  float low() const {
+    return across_lanes(lows, [](Vec a, Vec b) { return at_most(a, b); })[0];
+  }
+  float high() const {
+    return across_lanes(highs, [](Vec a, Vec b) { return at_least(a, b); })[0];
+  }
+};
+
+STILLRUN_INLINE Vec encode_part(const FloatRows& rows, int64_t row, int64_t begin, int64_t end, CodeScale scale) {
+  const Encoder encoder(static_cast<float>(scale.zero), rows.top);
+  const Vec factor = splat(1 / scale.scale);
+  uint8_t* const codes = rows.codes + row * rows.code_stride;
+  Vec zeros{};
+  for_each_vector(rows.data + row * rows.stride, rows.factors, begin, end, [&](Vec x, int64_t i, int64_t count) {
+    zeros = watch(zeros, x);
+    store_bytes(codes + i, encoder(x, factor), count);
+  });
+  return zeros;
+}
+
+void measure(const FloatRows& rows, float& low, float& high) {
+  Bounds bounds{splat(low), splat(high)};
+  for (int64_t row = 0; row < rows.count; ++row) {
+    for_each_vector(rows.data + row * rows.stride, rows.factors, 0, rows.width,
+                    [&](Vec x, int64_t, int64_t) { bounds.add(x); });
+  }
+  low = bounds.low();
+  high = bounds.high();
+}
+
+bool encode(const FloatRows& given, CodeScale scale) {
+  const FloatRows rows = given;  // A store of bytes could be to anything that has an address.
+  Vec zeros{};
+  for (int64_t row = 0; row < rows.count; ++row) {
+    zeros += encode_part(rows, row, 0, rows.width, scale);
+  }
+  return !any(zeros != zeros);
+}
+
+/// All the scales of a row come first, so that their long chains of instructions overlap.
+void encode_groups(const FloatRows& given, int64_t group, CodeScale* scales) {
+  const FloatRows rows = given;
+  for (int64_t row = 0; row < rows.count; ++row) {
+    CodeScale* next = scales;
+    for (int64_t begin = 0; begin < rows.width; begin += group) {
+      Bounds bounds;
+      for_each_vector(rows.data + row * rows.stride, rows.factors, begin, lesser(begin + group, rows.width),
+                      [&](Vec x, int64_t, int64_t) { bounds.add(x); });
+      *next++ = scale_for(bounds.low(), bounds.high(), rows.top);
+    }
+    for (int64_t begin = 0; begin < rows.width; begin += group, ++scales) {
+      if (const Vec zeros = encode_part(rows, row, begin, lesser(begin + group, rows.width), *scales);
+          any(zeros != zeros)) {
+        spoil(*scales);
+      }
+    }
+  }
+}
+
+/// An odd row ends with a 0, since its weight of 0 would not cancel a NaN.
+void round_to_bfloat16(const FloatRows& rows) {
+  for (int64_t row = 0; row < rows.count; ++row) {
+    auto* const codes = reinterpret_cast<uint16_t*>(rows.codes + row * rows.code_stride);
+    for_each_vector(rows.data + row * rows.stride, nullptr, 0, rows.width, [&](Vec x, int64_t i, int64_t count) {
+      store_halves(codes + i, 1, to_bfloat16(x), round_up(count, 2));
+    });
+  }
+}
+
+constexpr QuantizeLoops kLoops{measure, encode, encode_groups, round_to_bfloat16};
+
+}  // namespace
+}  // namespace STILLRUN_ISA
+
+template <>
+const QuantizeLoops& compiled_loops<QuantizeLoops, kIsa>() {
+  return STILLRUN_ISA::kLoops;
+}
+
+}  // namespace stillrun::kernels

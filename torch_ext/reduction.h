@@ -1,0 +1,24 @@
+#pragma once
+
+// What Python needs to calibrate a model, and to say how its weights are rounded.
+
+#include <pybind11/pybind11.h>
+
+#include "runtime/engine.h"
+#include "runtime/settings.h"
+#include "runtime/weights/reduction.h"
+
+namespace stillrun {
+
+void add_advice(pybind11::module_& module);
+
+/// An engine with the same program and options, but for `settings`.
+std::shared_ptr<Engine> reduced(const Engine& engine, const Settings& settings, std::span<const Advice> advice);
+
+/// The tensors among the program's attributes, by their dotted paths. Their elements must not be read.
+std::vector<std::pair<std::string, at::Tensor>> named_tensors(const Engine& engine);
+
+/// The precision that was asked for, or else the narrowest format of a weight.
+const char* lowest_precision(const Engine& engine);
+
+}  // namespace stillrun

@@ -1,0 +1,129 @@
+"""Rounds the weights of a compiled model, and measures what that costs."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor
+
+from stillrun import _C
+from stillrun._call import Call, outcome
+from stillrun._compare import USUAL_ERRORS, relative_error
+from stillrun._layout import NAMES
+from stillrun._messages import cause_of
+from stillrun._model import Model
+from stillrun._precision.choices import Layers
+from stillrun._precision.statistics import observe
+
+log = logging.getLogger("stillrun")
+
+# Calibration tries ever lower limits on the error of one layer, until that of the model is this share of the usual.
+LAYER_LIMITS = (0.05, 0.035, 0.025, 0.015)
+GOOD_SHARE = 2 / 3
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `compile` that concern precision."""
+
+    precision: str
+    calibration: list[Call]
+    keep_float: list[str]
+
+    @staticmethod
+    def of(settings: Mapping[str, str], calibration: Any, keep_float: Any) -> "Request":
+        precision = settings.get("precision", "float32")
+        if precision == "float32" and (calibration is not None or keep_float is not None):
+            raise ValueError("stillrun: calibration and keep_float need a precision, such as precision='int8'")
+        if precision != "float32" and settings.get("linear") == "blas":
+            raise ValueError("stillrun: linear='blas' needs the weights as they came, and cannot go with a precision")
+        patterns = (
+            [] if keep_float is None else keep_float if isinstance(keep_float, list | tuple | set) else [keep_float]
+        )
+        if not all(isinstance(pattern, str) for pattern in patterns):
+            raise TypeError(f"stillrun: keep_float takes patterns of module names, but got {keep_float!r}")
+        return Request(precision, [] if calibration is None else calls_of(calibration), list(patterns))
+
+
+def calls_of(calibration: Any) -> list[Call]:
+    """A list, a generator or a data loader has many sets of inputs, and anything else is one."""
+    is_one = isinstance(calibration, Tensor | tuple | Mapping | str) or not hasattr(calibration, "__iter__")
+    calls = [Call.of(each) for each in ([calibration] if is_one else calibration)]
+    if not calls:
+        raise ValueError("stillrun: calibration needs at least one set of inputs, but it is empty")
+    return calls
+
+
+def reduce(model: Model, request: Request, examples: Sequence[Call] = ()) -> Model:
+    """The error is measured on the examples, or else on the calibration."""
+    if request.precision == "float32":
+        return model
+    if (request.calibration or request.keep_float) and model._engine.precision() in ("int8", "int4"):
+        raise ValueError("stillrun: the weights have been rounded already. To calibrate, start from the original model")
+    kept = [_C.Advice(weight, 32) for weight in weights_matching(model, request.keep_float)]
+
+    def following(advice: list[_C.Advice]) -> Model:
+        return Model(model._engine.reduced({"precision": request.precision}, kept + advice), model._layout)
+
+    expected = results_on_calibration(model, request.calibration)
+    if request.calibration and request.precision != "bfloat16":
+        layers, least = Layers(observe(model, request.calibration), request.precision), float("inf")
+        for advice in layers.attempts(LAYER_LIMITS):
+            candidate = following(advice)
+            error = relative_error(results(candidate, request.calibration), expected)
+            if error < 0.9 * least or least == float("inf"):  # A smaller gain does not repay the slower layers.
+                reduced, least = candidate, error
+            if least <= GOOD_SHARE * USUAL_ERRORS[request.precision]:
+                break
+    else:
+        reduced = following([])
+    if calls := examples or request.calibration:
+        report(
+            reduced, request, relative_error(results(reduced, calls), results(model, calls) if examples else expected)
+        )
+    return reduced
+
+
+def report(model: Model, request: Request, error: float) -> None:
+    model._error = error
+    finding = f"stillrun: at precision='{request.precision}' the results on the examples have an error of {error:.2g}"
+    log.info(finding)
+    if not error <= USUAL_ERRORS[request.precision]:
+        cures = "keep_float=" if request.calibration or request.precision == "bfloat16" else "calibration=, keep_float="
+        warnings.warn(f"{finding}, as a share of their norm. Try {cures} or a higher precision.", stacklevel=4)
+
+
+def results(model: Model, calls: Sequence[Call]) -> list[Any]:
+    """Each from the model's present state."""
+    return [outcome(copy.deepcopy(model), call)["result"] for call in calls]
+
+
+def results_on_calibration(model: Model, calls: Sequence[Call]) -> list[Any]:
+    found = []
+    for number, call in enumerate(calls):
+        try:
+            found += results(model, [call])
+        except Exception as error:
+            raise ValueError(
+                f"stillrun: calibration input {number} does not fit the model: {cause_of(error)}"
+            ) from error
+    return found
+
+
+def weights_matching(model: Model, patterns: Sequence[str]) -> Iterator[Tensor]:
+    """A pattern may match a weight's name, or that of any module around it."""
+    tensors = model._engine.tensors() if patterns else []
+    for names in model._engine.attribute(NAMES) if patterns else ():
+        attributes = dict(tensors)
+        tensors = [(name, attributes[attribute]) for attribute, name in names]
+    for pattern in patterns:
+        found = [x for name, x in tensors if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+        if not found:
+            modules = list(dict.fromkeys(name.rpartition(".")[0] or name for name, x in tensors if x.dim() > 1))
+            some = ", ".join(modules[:3] + ["..."] * (len(modules) > 4) + modules[3:][-1:])
+            raise ValueError(f"stillrun: keep_float '{pattern}' matches no module. Those with weights are [{some}]")
+        yield from found
