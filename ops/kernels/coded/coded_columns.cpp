@@ -1,5 +1,7 @@
 #include "ops/kernels/coded/coded_columns.h"
 
+#include <cmath>
+
 #include "ops/kernels/integers.h"
 
 namespace stillrun::kernels {
@@ -37,6 +39,8 @@ CodedColumns::CodedColumns(const PanelLayout& layout, const Encoding& encoding, 
   if (codings.out) {
     out_zero_ = static_cast<float>(codings.out->fixed_scale().zero);
     out_top_ = codings.out->top();
+    // Codes that start at 0 are a ReLU already.
+    finish_.clamps = finish_.clamps && !(out_zero_ == 0 && finish_.low == 0 && std::isinf(finish_.high));
   }
 }
 

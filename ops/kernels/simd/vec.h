@@ -149,6 +149,9 @@ STILLRUN_INLINE Vec load_strided(const float* from, int64_t stride, int64_t coun
   if (stride == 1) {
     return load_up_to(from, count);
   }
+  if (stride == 0 && count >= kLanes) {
+    return splat(*from);
+  }
   float lanes[kLanes] = {};
   for (int64_t i = 0; i < lesser(count, kLanes); ++i) {
     lanes[i] = from[i * stride];
@@ -171,6 +174,9 @@ STILLRUN_INLINE Ints load_bytes(const uint8_t* from, int64_t stride, int64_t cou
     return __builtin_bit_cast(Ints, _mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
   }
 #endif
+  if (stride == 0) {
+    return (lane_numbers() < static_cast<int32_t>(lesser(count, kLanes))) & *from;
+  }
   Ints x{};
   for (int64_t i = 0; i < lesser(count, kLanes); ++i) {
     x[i] = from[i * stride];

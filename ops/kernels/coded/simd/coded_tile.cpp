@@ -96,9 +96,13 @@ STILLRUN_INLINE void add_codes(Tile<Rows, Vectors>& sums, const CodedStrip& stri
 }
 
 template <int Rows, int Vectors>
-STILLRUN_INLINE void store_codes(Tile<Rows, Vectors>& sums, const CodedStrip& strip, int64_t column, int64_t last) {
-  const Encoder encoder(strip.out_zero, strip.out_top);
-  const float* const factors = strip.encode + column;
+STILLRUN_INLINE void encode(Tile<Rows, Vectors>& sums, const CodedStrip& strip, int64_t column, int64_t last) {
+  const Vec zero = splat(strip.out_zero), top = splat(strip.out_top);
+  Vec factors[Vectors];
+  STILLRUN_UNROLL
+  for (int v = 0; v < Vectors; ++v) {
+    factors[v] = load(strip.encode + column + v * kLanes);
+  }
   STILLRUN_UNROLL
   for (int row = 0; row < Rows; ++row) {
     uint8_t* const codes = reinterpret_cast<uint8_t*>(strip.out[row]) + column;
@@ -109,10 +113,17 @@ STILLRUN_INLINE void store_codes(Tile<Rows, Vectors>& sums, const CodedStrip& st
     STILLRUN_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       zeros = watch(zeros, sums[row][v]);
-      store_bytes(codes + v * kLanes, encoder(sums[row][v], load(factors + v * kLanes)),
-                  v == Vectors - 1 ? last : kLanes);
+      sums[row][v] = fma(sums[row][v], factors[v], zero);
     }
-    if (any(zeros != zeros)) {
+    if (last >= kLanes) [[likely]] {
+      store_codes(codes, sums[row], top);
+    } else {
+      STILLRUN_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        store_codes(codes + v * kLanes, sums[row][v], top, v == Vectors - 1 ? last : kLanes);
+      }
+    }
+    if (any(zeros != zeros)) [[unlikely]] {
       spoil(*strip.out_scales[row]);
     }
   }
@@ -131,15 +142,35 @@ template <int Rows, int Vectors>
   }
   apply_addend_and_activation(sums, *strip.finish, strip.decode != nullptr ? kNoAddend : strip.addend, column, last);
   if (strip.encode != nullptr) {
-    store_codes(sums, strip, column, last);
+    encode(sums, strip, column, last);
   } else {
     store_floats(sums, strip.out, column, last);
+  }
+}
+
+/// The epilogue would otherwise wait for these, with nothing to multiply meanwhile.
+template <int Rows, int Vectors>
+STILLRUN_INLINE void prefetch_rows(const float* const* rows, int64_t column, bool are_codes) {
+  STILLRUN_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    if (are_codes) {
+      __builtin_prefetch(reinterpret_cast<const uint8_t*>(rows[row]) + column, 0, 3);
+      continue;
+    }
+    STILLRUN_UNROLL
+    for (int i = 0; i < Vectors * kLanes; i += kLineFloats) {
+      __builtin_prefetch(rows[row] + column + i, 0, 3);
+    }
   }
 }
 
 template <Dot kDot, int Rows, int Vectors>
 STILLRUN_INLINE void multiply_from(const CodedStrip& strip, int64_t column, uintptr_t& prefetch) {
   for (; strip.end - column > (Vectors - 1) * kLanes; column += Vectors * kLanes) {
+    prefetch_rows<Rows, Vectors>(strip.out, column, strip.encode != nullptr);
+    if (strip.addend[0] != nullptr) {
+      prefetch_rows<Rows, Vectors>(strip.addend, column, strip.decode != nullptr);
+    }
     Tile<Rows, Vectors> totals;
     multiply_tile<kDot, Rows, Vectors>(strip, column, prefetch, totals);
     finish_tile<Rows, Vectors>(totals, strip, column);

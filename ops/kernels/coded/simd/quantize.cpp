@@ -41,13 +41,25 @@ struct Bounds {
 };
 
 STILLRUN_INLINE Vec encode_part(const FloatRows& rows, int64_t row, int64_t begin, int64_t end, CodeScale scale) {
-  const Encoder encoder(static_cast<float>(scale.zero), rows.top);
-  const Vec factor = splat(1 / scale.scale);
+  constexpr int kVectors = 4;
+  const Vec factor = splat(1 / scale.scale), zero = splat(static_cast<float>(scale.zero)), top = splat(rows.top);
+  const float* const floats = rows.data + row * rows.stride;
   uint8_t* const codes = rows.codes + row * rows.code_stride;
   Vec zeros{};
-  for_each_vector(rows.data + row * rows.stride, rows.factors, begin, end, [&](Vec x, int64_t i, int64_t count) {
+  for (; end - begin >= kVectors * kLanes; begin += kVectors * kLanes) {
+    Vec x[kVectors], own{};
+    STILLRUN_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int64_t i = begin + v * kLanes;
+      x[v] = fma(load(floats + i), rows.factors != nullptr ? factor * load(rows.factors + i) : factor, zero);
+      own = watch(own, load(floats + i));
+    }
+    zeros += own;
+    store_codes(codes + begin, x, top);
+  }
+  for_each_vector(floats, rows.factors, begin, end, [&](Vec x, int64_t i, int64_t count) {
     zeros = watch(zeros, x);
-    store_bytes(codes + i, encoder(x, factor), count);
+    store_codes(codes + i, fma(x, factor, zero), top, count);
   });
   return zeros;
 }
