@@ -12,7 +12,7 @@
 //
 // A program in the form `text` is as runtime/program/text.h has it. A `script` is a TorchScript archive, in which each
 // dense tensor is a scalar that holds a tensor's number. A `whole_script` holds its own tensors, since its objects have
-// code that reads them as they load.
+// code that reads them as they load, or its code holds weights that must be rounded again.
 
 #include <bit>
 

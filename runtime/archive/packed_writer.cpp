@@ -24,6 +24,17 @@ bool has_code_to_pickle(const ObjectPtr& root) {
   return found;
 }
 
+/// TorchScript writes out the constants of a frozen script as they came, whatever has become of our copies.
+bool has_rounded_literal(const Program& program, const WeightStore& store) {
+  const auto is_rounded = [&](const Value& value) {
+    const bool is_dense = value.constant && value.constant->isTensor() && is_plain(value.constant->toTensor());
+    const std::shared_ptr<Weight> weight = is_dense ? store.find(value.constant->toTensor().storage()) : nullptr;
+    return weight && weight->is_rounded();
+  };
+  return std::ranges::any_of(program.methods,
+                             [&](const Graph& graph) { return std::ranges::any_of(graph.values, is_rounded); });
+}
+
 std::string script_bytes(const ObjectPtr& module) {
   std::string bytes;
   const auto append = [&](const void* data, size_t size) {
@@ -74,7 +85,7 @@ class Writer {
       return {"text", to_text(program, tensors_)};
     }
     const ObjectPtr module = write_out(program);
-    if (has_code_to_pickle(module)) {
+    if (has_code_to_pickle(module) || has_rounded_literal(program, store)) {
       const std::vector<Weight::Lease> leases = store.lease_all();
       return {"whole_script", script_bytes(module)};
     }

@@ -42,8 +42,13 @@ class Widener {
   /// `to` and `type_as`, between the half and float32.
   void convert(c10::ScalarType dtype) {
     const at::Tensor& self = call_.tensor(0);
-    call_.op.rule(call_);  // It checks the other arguments, and has eager's strides.
-    const TensorSpec eager = spec_of(std::exchange(call_.results, {}).at(0).toTensor());
+    // The rule checks the other arguments and has eager's strides, but its steps are not wanted.
+    builder_.attempt([&] {
+      call_.op.rule(call_);
+      throw ops::Declined(kLeftAsItIs);
+    });
+    require(!call_.results.empty(), kLeftAsItIs);
+    const TensorSpec eager = spec_of(std::exchange(call_.results, {})[0].toTensor());
     const at::Tensor wide = builder_.publish(converted(builder_, is_half(self) ? widen(self) : self, c10::kFloat),
                                              with_dtype(eager, c10::kFloat));
     call_.give(dtype == half_ ? narrow(wide) : wide);

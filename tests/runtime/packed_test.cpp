@@ -29,6 +29,22 @@ TEST(Packed, AModelOpensMappedOrCopied) {
   std::filesystem::remove(path);
 }
 
+TEST(Packed, PrecisionIsAnOptionAndThenAPropertyOfTheWeights) {
+  const Script script = mlp();
+  const std::filesystem::path path = std::filesystem::path(::testing::TempDir()) / "int8.stillrun";
+  const at::Tensor x = noise({3, 19}), exact = script.interpret({x});
+  script.save(path);
+  const Model model = Model::load(path, {.precision = Precision::Int8});
+  const at::Tensor rounded = model.run({x}).toTensor();
+  EXPECT_EQ(model.explain({x}).steps[1].precision, "int8");
+  EXPECT_LT(rounded.sub(exact).norm().item<float>(), 0.05 * exact.norm().item<float>());
+
+  model.save(path);
+  EXPECT_TRUE(Model::load(path, Options()).run({x}).toTensor().equal(rounded));
+  expect_contains(error_of([&] { Model::load(path, {.precision = Precision::Int4}); }), "rounded to int8 already");
+  std::filesystem::remove(path);
+}
+
 TEST(Packed, SeveralProgramsShareOneSetOfWeights) {
   const at::Tensor weight = noise({320, 200}), x = noise({1, 200});
   std::string tripling = kProgramText;

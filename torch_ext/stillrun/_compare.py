@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from stillrun._trees import leaves_with_paths
+from stillrun._trees import leaves, leaves_with_paths
 
 # Relative, by the bytes of a real number. The absolute tolerance is a tenth of that, times the largest expected value.
 TOLERANCES = {1: 0.25, 2: 4e-2, 4: 1e-3, 8: 1e-8}
 
 # By the precision of a model's weights: a `relative_error` above this is a sign of trouble.
 USUAL_ERRORS = {"float16": 0.03, "bfloat16": 0.03, "int8": 0.15, "int4": 0.5}
+
+# Eager rounds after every operator of a half-precision module, and may itself be this far from the exact answer.
+HALF_EAGER_ERROR = 0.1
 
 
 @dataclass(frozen=True)
@@ -49,29 +52,30 @@ def worst(differences: Iterable[Difference]) -> Difference:
 def relative_error(got: Any, expected: Any) -> float:
     """The norm of the difference of all floating tensors, over that of the expected ones. Masks' values do not count."""
     differences, norms = 0.0, 0.0
-    for (_, ours), (_, theirs) in zip(leaves_with_paths(got), leaves_with_paths(expected), strict=False):
-        if isinstance(theirs, Tensor) and theirs.is_floating_point() and theirs.numel():
+    for ours, theirs in zip(leaves(got), leaves(expected), strict=False):
+        if isinstance(theirs, Tensor) and (theirs.is_floating_point() or theirs.is_complex()) and theirs.numel():
             if describe(ours) != describe(theirs):
                 return math.inf
-            ours, theirs = ours.to_dense().double(), theirs.to_dense().double()
+            ours, theirs = (x.to_dense().to(torch.promote_types(x.dtype, torch.float64)) for x in (ours, theirs))
             sizes = theirs.abs().nan_to_num(0, 0)
             same = (ours == theirs) | (ours.isnan() & theirs.isnan())
-            differences += float((ours - theirs).masked_fill(same, 0).nan_to_num(math.inf).square().sum())
+            differences += float((ours - theirs).abs().masked_fill(same, 0).nan_to_num(math.inf).square().sum())
             norms += float(sizes.masked_fill(sizes > scale_of(sizes), 0).square().sum())
     return math.sqrt(differences / norms) if norms else math.inf if differences else 0.0
 
 
 def compare_by_norm(got: Any, expected: Any, place: str, precision: str) -> Difference:
-    """For a model with narrow weights. An integer may be a rank or a class, which rounding can change."""
-    ours, theirs = (
-        [describe(x) if isinstance(x, Tensor) else type(x) for _, x in leaves_with_paths(y)] for y in (got, expected)
-    )
-    if ours != theirs:
+    """For a model with narrow weights. Rounding can change a rank or a class, so integers count by the share that differ."""
+    ours, theirs = ([torch.tensor(x) if isinstance(x, int | float) else x for x in leaves(y)] for y in (got, expected))
+    if list(map(describe, ours)) != list(map(describe, theirs)):
         return compare(got, expected, place)
-    error = relative_error(got, expected)
-    return Difference(
-        place, f"the answer at {precision}", "the original's, by their norms", error, USUAL_ERRORS[precision]
-    )
+    tensors = [(a, b) for a, b in zip(ours, theirs, strict=True) if isinstance(b, Tensor) and b.numel()]
+    shares = [float((a != b).float().mean()) for a, b in tensors if not (b.is_floating_point() or b.is_complex())]
+    tolerance = USUAL_ERRORS[precision]
+    if any(b.is_floating_point() and b.element_size() == 2 for _, b in tensors):
+        tolerance = max(tolerance, HALF_EAGER_ERROR)
+    error = max([relative_error(ours, theirs), *shares])
+    return Difference(place, f"an answer at {precision}", "one like the original's", error, tolerance)
 
 
 def compare(got: Any, expected: Any, place: str, precision: str = "float32") -> Difference:

@@ -27,7 +27,11 @@ class Options(TypedDict, total=False):
 
 
 def settings_of(options: Mapping[str, object]) -> dict[str, str]:
-    settings = {name: str(value) for name, value in options.items() if (name, value) != ("precision", None)}
+    settings = {
+        name: str(value).removeprefix("torch.")
+        for name, value in options.items()
+        if (name, value) != ("precision", None)
+    }
     _C.check_settings(settings)  # before any slow work
     return settings
 

@@ -161,7 +161,8 @@ class Export:
             for (spec, node), value in zip(self.inputs, inputs, strict=True)
         }
         writes, written_in_place = {}, {}
-        for (output, node), value in zip(self.outputs, outputs, strict=True):
+        results = [(output, node) for (output, _), node in zip(self.outputs, results_of(module), strict=True)]
+        for (output, node), value in zip(results, outputs, strict=True):
             if target := targets.get((output.kind.name, output.target)):
                 writes[target] = value
                 if output.kind == OutputKind.USER_INPUT_MUTATION or was_in_place(node):
@@ -173,7 +174,7 @@ class Export:
         for target, value in writes.items():
             call(builder, aten.copy_.default, target, value)
         translator.move_with_views(written_in_place)
-        return translator.values_of([node for spec, node in self.outputs if spec.kind == OutputKind.USER_OUTPUT])
+        return translator.values_of([node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT])
 
 
 def was_in_place(node: fx.Node) -> bool:

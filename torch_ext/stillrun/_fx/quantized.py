@@ -168,7 +168,8 @@ def advice_for(weight: Tensor, scales: Tensor, axis: int, rounded: Any) -> list[
         return []
     steps = rows.unflatten(1, (groups, -1)).float() / scales[..., None].where(scales[..., None] != 0, 1)
     low, high = steps.round().aminmax(dim=2)
-    if not (low.min() >= -128 and high.max() <= 127 and (steps - steps.round()).abs().max() < 0.3):
+    slack = 0.01 + 64 * torch.finfo(weight.dtype).eps  # The floats are rounded too.
+    if not (low.min() >= -128 and high.max() <= 127 and (steps - steps.round()).abs().max() < slack):
         return []
     bits = 4 if (high - low).max() <= 15 else 8
     if groups > 1 or rounded is None:

@@ -16,14 +16,9 @@ from stillrun._compare import USUAL_ERRORS, relative_error
 from stillrun._layout import NAMES
 from stillrun._messages import cause_of
 from stillrun._model import Model
-from stillrun._precision.choices import Layers
-from stillrun._precision.statistics import observe
+from stillrun._precision.calibration import Calibration, results, rounded
 
 log = logging.getLogger("stillrun")
-
-# Calibration tries ever lower limits on the error of one layer, until that of the model is this share of the usual.
-LAYER_LIMITS = (0.05, 0.035, 0.025, 0.015)
-GOOD_SHARE = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -66,25 +61,15 @@ def reduce(model: Model, request: Request, examples: Sequence[Call] = ()) -> Mod
         raise ValueError("stillrun: the weights have been rounded already. To calibrate, start from the original model")
     kept = [_C.Advice(weight, 32) for weight in weights_matching(model, request.keep_float)]
 
-    def following(advice: list[_C.Advice]) -> Model:
-        return Model(model._engine.reduced({"precision": request.precision}, kept + advice), model._layout)
-
-    expected = results_on_calibration(model, request.calibration)
+    calibration = Calibration(model, request.calibration)
     if request.calibration and request.precision != "bfloat16":
-        layers, least = Layers(observe(model, request.calibration), request.precision), float("inf")
-        for advice in layers.attempts(LAYER_LIMITS):
-            candidate = following(advice)
-            error = relative_error(results(candidate, request.calibration), expected)
-            if error < 0.9 * least or least == float("inf"):  # A smaller gain does not repay the slower layers.
-                reduced, least = candidate, error
-            if least <= GOOD_SHARE * USUAL_ERRORS[request.precision]:
-                break
+        reduced = calibration.search(request.precision, kept)
     else:
-        reduced = following([])
-    if calls := examples or request.calibration:
-        report(
-            reduced, request, relative_error(results(reduced, calls), results(model, calls) if examples else expected)
-        )
+        reduced = rounded(model, request.precision, kept)
+    if examples:
+        report(reduced, request, relative_error(results(reduced, examples), results(model, examples)))
+    elif request.calibration:
+        report(reduced, request, calibration.error_of(reduced))
     return reduced
 
 
@@ -95,23 +80,6 @@ def report(model: Model, request: Request, error: float) -> None:
     if not error <= USUAL_ERRORS[request.precision]:
         cures = "keep_float=" if request.calibration or request.precision == "bfloat16" else "calibration=, keep_float="
         warnings.warn(f"{finding}, as a share of their norm. Try {cures} or a higher precision.", stacklevel=4)
-
-
-def results(model: Model, calls: Sequence[Call]) -> list[Any]:
-    """Each from the model's present state."""
-    return [outcome(copy.deepcopy(model), call)["result"] for call in calls]
-
-
-def results_on_calibration(model: Model, calls: Sequence[Call]) -> list[Any]:
-    found = []
-    for number, call in enumerate(calls):
-        try:
-            found += results(model, [call])
-        except Exception as error:
-            raise ValueError(
-                f"stillrun: calibration input {number} does not fit the model: {cause_of(error)}"
-            ) from error
-    return found
 
 
 def weights_matching(model: Model, patterns: Sequence[str]) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""Chooses how to round each layer, from an estimate of its error.
+"""The ways to round each layer, with an estimate of the error that each leaves in its output.
 
 The estimates take the errors of different inputs to be independent, so they need no product.
 """
@@ -19,9 +19,6 @@ RUN = 32  # of nibbles
 
 # How much of the inputs' spread from column to column is moved into the weights.
 STRENGTHS = (0.25, 0.5, 0.75)
-
-# The most of all weights that go up a precision.
-SPARED_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -89,7 +86,10 @@ class Family:
         ]
         return Way(factors, is_fixed, group, float(torch.stack(shares).max().sqrt()))
 
-    def advice(self, way: Way, bits: int) -> Iterator[_C.Advice]:
+    def advice(self, limit: float, is_spared: bool = False) -> Iterator[_C.Advice]:
+        """By the fastest way whose error is within the limit, or else the finest. A spared one goes up a precision."""
+        way = next((way for way in self.ways if way.error <= limit), self.ways[-1])
+        bits = {4: 8, 8: 32}[self.bits] if is_spared else self.bits
         limits = self.range_of(way.factors) if way.is_fixed else (0.0, 0.0)
         means = self.inputs.total / self.inputs.count
         for layer in self.layers:
@@ -105,30 +105,8 @@ def spans(groups: Tensor) -> Tensor:
     return high.clamp_min(0) - low.clamp_max(0)
 
 
-class Layers:
-    def __init__(self, layers: Sequence[Layer], precision: str) -> None:
-        self.bits = 4 if precision == "int4" else 8
-        alike = defaultdict(list)
-        for layer in layers:
-            alike[layer.is_convolution, layer.count, *layer.total.tolist()].append(layer)
-        self.families = [Family(members, self.bits) for members in alike.values()]
-
-    def attempts(self, limits: Sequence[float]) -> Iterator[list[_C.Advice]]:
-        """For each limit, the fastest way that keeps each layer within it. Four bits meet none, so they take one try."""
-        for limit in limits if self.bits == 8 else [0]:
-            spared = self.spared(limit)
-            advice: list[_C.Advice] = []
-            for family in self.families:
-                way = next((way for way in family.ways if way.error <= limit), family.ways[-1])
-                advice += family.advice(way, self.bits if family not in spared else 32 if self.bits == 8 else 8)
-            yield advice
-
-    def spared(self, limit: float) -> set[Family]:
-        """Of those that no way keeps within the limit, the ones that save the most error for their size."""
-        room = SPARED_SHARE * sum(family.size for family in self.families)
-        spared = set()
-        for family in sorted(self.families, key=lambda family: family.size / max(family.ways[-1].error, 1e-9) ** 2):
-            if family.ways[-1].error > limit and family.size <= room:
-                spared.add(family)
-                room -= family.size
-        return spared
+def families_of(layers: Sequence[Layer], bits: int) -> list[Family]:
+    alike = defaultdict(list)
+    for layer in layers:
+        alike[layer.is_convolution, layer.count, *layer.total.tolist()].append(layer)
+    return [Family(members, bits) for members in alike.values()]

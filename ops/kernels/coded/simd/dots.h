@@ -52,7 +52,8 @@ STILLRUN_INLINE void add_dot(Ints& sums, Words codes, Words weights) {
     const auto product = [&](int i) {
       return as<Ints>(codes >> 8 * i & 0xff) * (as<Ints>(weights << (24 - 8 * i)) >> 24);
     };
-    for (const Ints pair : {product(0) + product(1), product(2) + product(3)}) {
+    for (int i = 0; i < 4; i += 2) {
+      const Ints pair = product(i) + product(i + 1);
       sums += kDot == Dot::Vnni ? pair : pair > 32767 ? Ints{} + 32767 : pair < -32768 ? Ints{} - 32768 : pair;
     }
 #elif defined(STILLRUN_NATIVE_AVX512) || defined(STILLRUN_NATIVE_AVX2)

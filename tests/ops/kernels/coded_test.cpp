@@ -1,0 +1,200 @@
+// CMake builds this twice: on the real instructions, and with STILLRUN_EMULATE_DOTS on those that the CPU may lack.
+
+#include <cstring>
+
+#include "ops/kernels/coded/coded_product.h"
+#include "tests/ops/kernels/harness.h"
+
+namespace stillrun::kernels::testing {
+namespace {
+
+using Inputs = Encoding::Inputs;
+
+/// Calls `check` with each way to multiply that each instruction set has here.
+template <class Check>
+void for_each_dot(std::initializer_list<Dot> dots, const Check& check) {
+  for (const Target target : targets()) {
+    for (const Dot dot : dots) {
+#if defined(STILLRUN_EMULATE_DOTS)
+      const bool runs = true;
+#else
+      const bool runs = dot == Dot::Vnni ? target.extensions.has_vnni(target.isa)
+                                         : dot != Dot::BFloat16 || target.extensions.bfloat16;
+#endif
+      if (runs && loops_for<CodedLoops>(target.isa).dots[static_cast<size_t>(dot)].exists) {
+        SCOPED_TRACE(c10::str(describe(target), ", dot ", static_cast<int>(dot)));
+        check(target, dot);
+      }
+    }
+  }
+}
+
+constexpr std::initializer_list<Dot> kIntegerDots = {Dot::Widened, Dot::SevenBits, Dot::Vnni};
+
+/// Half of them at either end of `[low, high]`, or all at one.
+enum class Values : uint8_t { Mixed, Lowest, Highest };
+
+at::Tensor integers(Values kind, at::IntArrayRef sizes, int64_t low, int64_t high) {
+  const int64_t margin = (high - low) / 2;
+  return kind == Values::Mixed ? at::randint(low - margin, high + margin + 1, sizes, at::kDouble).clamp(low, high)
+                               : at::full(sizes, kind == Values::Lowest ? low : high, at::kDouble);
+}
+
+at::Tensor scales_in(const at::Tensor& buffer, const Coding& coding, int64_t rows) {
+  return buffer.slice(0, coding.scales_offset(rows)).view(at::kFloat).view({-1, 2});
+}
+
+/// With scales of 1. The bytes that pad a row are 255, as they may be anything.
+at::Tensor codes_of(const at::Tensor& rows, const at::Tensor& zeros, const Coding& coding) {
+  const int64_t count = rows.size(0);
+  const at::Tensor buffer = at::full({coding.bytes(count, zeros.size(0))}, 255, at::kByte);
+  buffer.as_strided(rows.sizes(), {coding.row_bytes(), 1}).copy_(rows);
+  scales_in(buffer, coding, count).select(1, 0).fill_(1);
+  scales_in(buffer, coding, count).select(1, 1).view(at::kInt).copy_(zeros.flatten());
+  return guarded(buffer);
+}
+
+at::Tensor run(KernelPtr kernel, const at::Tensor& codes, const at::Tensor& weight, const at::Tensor& like) {
+  const at::Tensor out = guarded(like.to(at::kFloat)).fill_(NAN);
+  const Recipe own_scales{.scales = std::vector<float>(out.size(1), 1)};
+  Call(std::move(kernel), {codes, weight.to(at::kFloat), {}, {}, {}}, {out}, own_scales).run();
+  return out;
+}
+
+void check_product(Target target, Coding coding, Format format, int64_t rows, int64_t columns, Values left,
+                   Values right) {
+  const auto top = static_cast<int64_t>(coding.top());
+  const int64_t depth = coding.width;
+  const at::Tensor codes = integers(left, {rows, depth}, 0, top);
+  // The zero is at the other end, so the differences are as large as can be.
+  const at::Tensor zeros = top - integers(left, {rows, coding.groups()}, 0, top);
+  // The grid of nibbles is chosen from the values, so each run of these has both its ends.
+  const at::Tensor weight =
+      integers(right, {depth, columns}, format == Format::Int4 ? 0 : -128, format == Format::Int4 ? 15 : 127);
+  if (format == Format::Int4) {
+    weight.slice(0, 0, depth, 4).fill_(0);
+    weight.slice(0, 1, depth, 4).fill_(15);
+    weight.mul_(17).sub_(128);
+  }
+  const at::Tensor expected = (codes - zeros.repeat_interleave(coding.group, 1).slice(1, 0, depth)).mm(weight);
+  const Gemm work{{rows, columns}, depth, {depth, 1}, {columns, 1}, {columns, 1}, true, {}, {format, Inputs::Codes}};
+  const at::Tensor out =
+      run(make_coded_kernel(work, {coding}, target), codes_of(codes, zeros, coding), weight, expected);
+  EXPECT_TRUE(close(out, expected.to(at::kFloat), 0)) << name(format) << " " << rows << "x" << depth << "x" << columns;
+}
+
+TEST(CodedProduct, IsExactOnEveryTile) {
+  at::manual_seed(0);
+  for_each_dot(kIntegerDots, [](Target target, Dot dot) {
+    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 19}) {
+      for (const auto& [depth, group, columns] : {std::array{1, 1, 3}, {37, 37, 117}, {300, 128, 70}, {164, 32, 33}}) {
+        const Coding coding{.dot = dot, .width = depth, .group = group};
+        check_product(target, coding, Format::Int8, rows, columns, Values::Mixed, Values::Mixed);
+        if (depth % 4 == 0) {
+          check_product(target, coding, Format::Int4, rows, columns, Values::Mixed, Values::Mixed);
+        }
+      }
+    }
+  });
+}
+
+TEST(CodedProduct, TheLongestSumOfTheLargestValuesIsExact) {
+  for_each_dot(kIntegerDots, [](Target target, Dot dot) {
+    const Coding coding{.dot = dot, .width = kLongestSum, .group = kLongestSum};
+    for (const Values left : {Values::Lowest, Values::Highest}) {
+      for (const Values right : {Values::Lowest, Values::Highest}) {
+        check_product(target, coding, Format::Int8, 2, 3, left, right);
+      }
+    }
+  });
+}
+
+TEST(CodedConvolution, IsExactWithTheZeroOfEachImageInItsPadding) {
+  at::manual_seed(0);
+  for_each_dot(kIntegerDots, [](Target target, Dot dot) {
+    for (const auto& [channels, groups, size, stride, dilation, padding] :
+         {std::array<int64_t, 6>{3, 1, 7, 2, 1, 3}, {16, 2, 3, 1, 2, 2}, {21, 1, 1, 2, 1, 0}, {8, 1, 2, 1, 1, 3}}) {
+      const Coding coding{.dot = dot, .by_image = true, .width = channels, .group = channels};
+      const auto top = static_cast<int64_t>(coding.top());
+      const at::Tensor codes = integers(Values::Mixed, {3, 9, 11, channels}, 0, top);
+      const at::Tensor zeros = at::tensor({int64_t{0}, top / 3, top}).view({3, 1, 1, 1});
+      const at::Tensor weight = integers(Values::Mixed, {38, channels / groups, size, size}, -128, 127);
+      const at::Tensor images = (codes - zeros).permute({0, 3, 1, 2});
+      const at::Tensor expected =
+          at::conv2d(images, weight, {}, stride, padding, dilation, groups).contiguous(at::MemoryFormat::ChannelsLast);
+      const Convolution work{.window = {dims(images.sizes()),
+                                        dims(images.strides()),
+                                        dims(expected.sizes()),
+                                        dims(expected.strides()),
+                                        {size, size},
+                                        {stride, stride},
+                                        {dilation, dilation},
+                                        {padding, padding}},
+                             .groups = groups,
+                             .weight_strides = dims(weight.strides()),
+                             .encoding = {Format::Int8, Inputs::Codes}};
+      const at::Tensor out = run(make_coded_kernel(work, {coding}, target),
+                                 codes_of(codes.flatten(0, 2), zeros, coding), weight, expected);
+      EXPECT_TRUE(close(out, expected.to(at::kFloat), 0)) << channels << " channels";
+    }
+  });
+}
+
+at::Tensor quantized(const at::Tensor& floats, const Coding& coding, Target target) {
+  const at::Tensor buffer =
+      guarded(at::full({coding.bytes(floats.numel() / coding.width, floats.size(0))}, 255, at::kByte));
+  Call(make_kernel(Quantize{dims(floats.sizes()), dims(floats.strides()), coding}, target), {guarded(floats)}, {buffer})
+      .run();
+  return buffer;
+}
+
+TEST(CodedProduct, RoundsBothOperandsToBFloat16) {
+  at::manual_seed(0);
+  for_each_dot({Dot::BFloat16}, [](Target target, Dot dot) {
+    for (const auto& [rows, depth, columns] : {std::array<int64_t, 3>{1, 1, 3}, {7, 37, 117}, {23, 64, 70}}) {
+      const Coding coding{.dot = dot, .width = depth, .group = depth};
+      const at::Tensor left = at::randn({rows, depth}), weight = at::randn({depth, columns});
+      const at::Tensor expected = left.to(at::kBFloat16).to(at::kFloat).mm(weight.to(at::kBFloat16).to(at::kFloat));
+      const Gemm work{{rows, columns}, depth, {depth, 1}, {columns, 1}, {columns, 1}, true, {}, {Format::BFloat16}};
+      EXPECT_TRUE(close(
+          run(make_coded_kernel(work, {coding}, target), quantized(left, coding, target), weight, expected), expected));
+    }
+  });
+}
+
+TEST(Quantize, CodesLieWithinHalfAStepAndOnlyTheSampleWithNanIsSpoilt) {
+  at::manual_seed(0);
+  for_each_dot({Dot::Widened, Dot::SevenBits}, [](Target target, Dot dot) {
+    for (const bool by_image : {false, true}) {
+      for (const int64_t width : {3, 70, 150}) {
+        const Coding coding{.dot = dot, .by_image = by_image, .width = width, .group = by_image ? width : 64};
+        const at::Tensor planes = at::randn({5, width, 6, 7}).permute({0, 2, 3, 1});
+        const at::Tensor floats = width == 70 ? planes.contiguous() : planes;
+        floats[1].zero_();
+        floats[2] *= 1e30;
+        floats[3][2][3][width - 1] = NAN;
+        floats[4][0][0][0] = -INFINITY;
+        const int64_t rows = floats.numel() / width;
+        const at::Tensor buffer = quantized(floats, coding, target), scales = scales_in(buffer, coding, rows);
+        const auto spread = [&](const at::Tensor& values) {
+          return by_image ? values.view({5, 1, 1, 1}).expand_as(floats)
+                          : values.view({rows, -1}).repeat_interleave(64, 1).slice(1, 0, width).reshape_as(floats);
+        };
+        const at::Tensor steps = spread(scales.select(1, 0).contiguous());
+        const at::Tensor codes =
+            buffer.as_strided({rows, width}, {coding.row_bytes(), 1}).to(at::kFloat).view_as(floats);
+        const at::Tensor errors =
+            ((codes - spread(scales.select(1, 1).view(at::kInt).contiguous())) * steps - floats) / steps;
+        EXPECT_LE(errors.slice(0, 0, 3).abs().max().item<float>(), 0.501F);
+        EXPECT_LE(codes.max().item<float>(), coding.top());
+        EXPECT_LE(steps[0].max().item<float>(),
+                  (floats[0].max() - floats[0].min()).item<float>() * 1.001F / coding.top());
+        EXPECT_TRUE(steps.isnan().masked_select(floats.isfinite().logical_not()).all().item<bool>());
+        EXPECT_EQ(scales.select(1, 0).isnan().sum().item<int64_t>(), 2);
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace stillrun::kernels::testing
