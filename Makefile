@@ -5,6 +5,7 @@
 #   make test-2.15  the same on torch 2.15, in a copy of the sources under build/
 #   make build      build the Python package and install it in .venv, editable
 #   make bench      time every workload beside every peer; ARGS="--help" lists the options
+#   make precision  time each precision beside the peers' quantised models, with its error
 #   make startup    measure what compiling and loading take, in time and memory
 #   make serving    time calls from C++, and the example server under wrk
 #   make soak       run the soak tests in full, and print their figures
@@ -33,7 +34,7 @@ CONFIGURE := $(CMAKE) -S . -G Ninja -C cmake/host.cmake -DPython_EXECUTABLE="$(B
 CTEST := "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: demo test test-2.15 build extension cxx-tests bench startup serving soak installs ray sanitize no-torchscript lint format
+.PHONY: demo test test-2.15 build extension cxx-tests bench precision startup serving soak installs ray sanitize no-torchscript lint format
 .NOTPARALLEL:
 
 demo: build .venv/.extra-bench
@@ -61,6 +62,9 @@ cxx-tests: build
 
 bench: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained
 	$(RUN) benchmarks $(ARGS)
+
+precision: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained
+	$(RUN) benchmarks.precision $(ARGS)
 
 startup: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained
 	$(RUN) benchmarks.startup

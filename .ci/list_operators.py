@@ -22,7 +22,8 @@ Views, sizes, containers and tensors made from a shape leave nothing to run. A `
 do not allow is one copy.""",
     "kernel": """## Tier 1: our kernels
 
-These compute in float32, and copy any dtype. Pointwise operators fuse with each other and into products. Pointwise
+These compute in float32, and copy any dtype. They also serve a model whose weights are
+[halves](precision.md#models-that-come-reduced). Pointwise operators fuse with each other and into products. Pointwise
 operators, sums and means of other dtypes drop to tier 2, as do products in float64 and those for which BLAS is
 faster.""",
     "aten": """## Tier 2: ATen, into the arena

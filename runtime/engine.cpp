@@ -13,6 +13,7 @@
 #include "runtime/program/deep_copy.h"
 #include "runtime/program/nesting.h"
 #include "runtime/program/passes/passes.h"
+#include "runtime/settings.h"
 #include "runtime/weights/ownership.h"
 #include "runtime/weights/reduction.h"
 
@@ -83,6 +84,10 @@ std::vector<std::string> Engine::method_names() const {
     names.push_back(method.schema.name());
   }
   return names;
+}
+
+const char* Engine::precision() const {
+  return options_.precision != Precision::Float32 ? name(options_.precision) : name(weights_->narrowest_format());
 }
 
 std::optional<c10::IValue> Engine::plain_attribute(const std::string& name) const {

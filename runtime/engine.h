@@ -34,6 +34,9 @@ class Engine {
   const WeightStore& weights() const { return *weights_; }
   std::vector<std::string> method_names() const;
 
+  /// That which was asked for, or else the narrowest format of a weight.
+  const char* precision() const;
+
   /// A copy of the program's attribute of that name, if it has one that holds no tensor and no object.
   std::optional<c10::IValue> plain_attribute(const std::string& name) const;
 

@@ -33,11 +33,20 @@ def test_the_python_api_page_runs(tmp_path):
     run_python(tmp_path, "page.py")
 
 
-def test_the_readme_runs(tmp_path):
+@pytest.fixture
+def minilm():
     try:
         huggingface_hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
     except OSError as error:
         pytest.skip(f"Hugging Face is out of reach: {error}")
+
+
+def test_the_page_on_precision_runs(tmp_path, minilm):
+    (tmp_path / "page.py").write_text("\n".join(blocks("docs/precision.md", "python")))
+    run_python(tmp_path, "page.py")
+
+
+def test_the_readme_runs(tmp_path, minilm):
     (tmp_path / "page.py").write_text("\n".join(blocks("README.md", "python")))
     run_python(tmp_path, "page.py")
     commands = [shlex.split(line, comments=True) for line in "".join(blocks("README.md", "sh")).splitlines()]

@@ -136,7 +136,7 @@ void add_engine(py::module_& module) {
              return without_gil([&] { return reduced(self, settings, advice); });
            }))
       .def("tensors", translated([](const Engine& self) { return without_gil([&] { return named_tensors(self); }); }))
-      .def("precision", [](const Engine& self) { return lowest_precision(self); })
+      .def("precision", &Engine::precision)
       .def("stats", &stats_of)
       .def("trim", [](const Engine& self) { without_gil([&] { self.trim(); }); })
       .def("stand_in", translated([](const EnginePtr& self) { return stand_in(self); }))

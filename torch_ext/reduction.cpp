@@ -4,8 +4,6 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "runtime/weights/store.h"
-
 namespace py = pybind11;
 
 namespace stillrun {
@@ -74,11 +72,6 @@ std::vector<std::pair<std::string, at::Tensor>> named_tensors(const Engine& engi
   engine.with_program(
       [&](const Program& program, const WeightStore& /*weights*/) { collect(program.root, "", found); });
   return found;
-}
-
-const char* lowest_precision(const Engine& engine) {
-  const Precision asked = engine.options().precision;
-  return asked != Precision::Float32 ? name(asked) : name(engine.weights().narrowest_format());
 }
 
 }  // namespace stillrun

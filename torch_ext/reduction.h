@@ -18,7 +18,4 @@ std::shared_ptr<Engine> reduced(const Engine& engine, const Settings& settings, 
 /// The tensors among the program's attributes, by their dotted paths. Their elements must not be read.
 std::vector<std::pair<std::string, at::Tensor>> named_tensors(const Engine& engine);
 
-/// The precision that was asked for, or else the narrowest format of a weight.
-const char* lowest_precision(const Engine& engine);
-
 }  // namespace stillrun

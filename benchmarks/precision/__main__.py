@@ -94,8 +94,8 @@ def contest(ours: str, peers: Sequence[str], subjects: Sequence[Mapping[str, Res
     ratios = [peer.timing.median_us / own.timing.median_us for own, peer in pairs]
     errors = [statistics.geometric_mean(max(pair[side].error, 1e-12) for pair in pairs) for side in (0, 1)]
     return (
-        f"{ours} is {statistics.geometric_mean(ratios):.2f}x the best of {', '.join(peers)} over {len(pairs)} models, and "
-        f"at least {min(ratios):.2f}x. Its mean error is {errors[0]:.2g}, to their {errors[1]:.2g}.\n"
+        f"{ours} is {statistics.geometric_mean(ratios):.2f}x the best of {', '.join(peers)} over {len(pairs)} "
+        f"models, and at least {min(ratios):.2f}x. Its mean error is {errors[0]:.2g}, to their {errors[1]:.2g}.\n"
     )
 
 

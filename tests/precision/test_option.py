@@ -179,7 +179,7 @@ def test_compile_reports_its_error_and_warns_if_that_is_large():
     with pytest.warns(UserWarning, match=r"precision='int8' .* have an error of .* Try calibration=") as caught:
         fast = stillrun.compile(model, x, precision="int8")
     assert caught[0].filename == __file__
-    with pytest.raises(AssertionError, match="where 0.15 is allowed"):
+    with pytest.raises(AssertionError, match=r"where 0\.15 is allowed"):
         stillrun.check(fast, model, [x])
 
 

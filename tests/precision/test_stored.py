@@ -45,7 +45,7 @@ def test_load_rounds_a_float32_file_once(packed, tmp_path):
         fast = stillrun.load(path, precision="int8", **options)
         assert torch.equal(fast(x), stillrun.compile(model, x, precision="int8", **options)(x))
     fast.save(path)
-    with pytest.raises(ValueError, match="rounded to int8 already. For int4, start from the original model"):
+    with pytest.raises(ValueError, match=r"rounded to int8 already\. For int4, start from the original model"):
         stillrun.load(path, precision="int4")
     with pytest.raises(ValueError, match="rounded already"):
         stillrun.load(path, precision="int8", calibration=[x])

@@ -50,7 +50,7 @@ def worst(differences: Iterable[Difference]) -> Difference:
 
 
 def relative_error(got: Any, expected: Any) -> float:
-    """The norm of the difference of all floating tensors, over that of the expected ones. Masks' values do not count."""
+    """The norm of the difference of all floating tensors, over that of the expected ones. Masks do not count."""
     differences, norms = 0.0, 0.0
     for ours, theirs in zip(leaves(got), leaves(expected), strict=False):
         if isinstance(theirs, Tensor) and (theirs.is_floating_point() or theirs.is_complex()) and theirs.numel():
@@ -65,7 +65,7 @@ def relative_error(got: Any, expected: Any) -> float:
 
 
 def compare_by_norm(got: Any, expected: Any, place: str, precision: str) -> Difference:
-    """For a model with narrow weights. Rounding can change a rank or a class, so integers count by the share that differ."""
+    """For narrow weights. Rounding can change a rank or a class, so integers count by the share that differ."""
     ours, theirs = ([torch.tensor(x) if isinstance(x, int | float) else x for x in leaves(y)] for y in (got, expected))
     if list(map(describe, ours)) != list(map(describe, theirs)):
         return compare(got, expected, place)

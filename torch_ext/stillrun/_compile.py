@@ -55,9 +55,9 @@ def compile(
 
     The result has its own copy of the weights, so later edits to the original do not reach it.
 
-    `precision` is "bfloat16", "int8" or "int4" for the weights of products, convolutions and embeddings, and changes the
-    answers: `stats().error` has by how much on the examples. `calibration`, a list of real inputs as for `check`, makes
-    it faster and finer. The modules whose names match a pattern of `keep_float` stay as they are.
+    `precision` is "bfloat16", "int8" or "int4" for the weights of products, convolutions and embeddings, and changes
+    the answers, by `stats().error` on the examples. `calibration`, a list of real inputs as for `check`, makes it
+    faster and finer. The modules whose names match a pattern of `keep_float` stay as they are.
 
     `linear="blas"` sends every matrix product to ATen's BLAS, and `winograd=False` keeps convolutions direct.
     `debug=True` poisons dead memory and checks guards between values, which is slow. `max_plans`, `max_plan_bytes` and

@@ -88,7 +88,7 @@ class Rewriter:
             return node
         if node.target in RESHAPES + TRANSPOSES and not any(isinstance(x, fx.Node) for x in node.all_input_nodes[1:]):
             base = self.constant(node.args[0])
-            return None if base is None else node.target(base, *node.args[1:])  # type: ignore[operator]
+            return None if base is None else node.target(base, *node.args[1:])
         return self.held.get(node.name) if node.op == "placeholder" else None
 
     def weight(self, like: fx.Node, integers: Tensor, values: Any, scales: Tensor, axis: int, inputs: Any) -> fx.Node:
@@ -175,7 +175,7 @@ def advice_for(weight: Tensor, scales: Tensor, axis: int, rounded: Any) -> list[
     if groups > 1 or rounded is None:
         return [_C.Advice(weight, bits, axis, group=rows.shape[1] // groups if groups > 1 else 0, scales=scales)]
     given, limits = named_arguments(rounded), (0.0, 0.0)
-    if isinstance(given["scale"] if "scale" in given else None, float):
+    if isinstance(given.get("scale"), float):
         zero = given["zero_point"]
         limits = (
             min(given["quant_min"] - zero, 0) * given["scale"],

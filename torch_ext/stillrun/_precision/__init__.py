@@ -1,6 +1,5 @@
 """Rounds the weights of a compiled model, and measures what that costs."""
 
-import copy
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,10 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from stillrun import _C
-from stillrun._call import Call, outcome
+from stillrun._call import Call
 from stillrun._compare import USUAL_ERRORS, relative_error
 from stillrun._layout import NAMES
-from stillrun._messages import cause_of
 from stillrun._model import Model
 from stillrun._precision.calibration import Calibration, results, rounded
 

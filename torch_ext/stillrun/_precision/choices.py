@@ -97,12 +97,11 @@ class Family:
 
 
 def in_groups(values: Tensor, size: int) -> Tensor:
-    return F.pad(values, (0, -values.shape[-1] % size)).unflatten(-1, (-1, size))
+    return torch.unflatten(F.pad(values, (0, -values.shape[-1] % size)), -1, (-1, size))
 
 
 def spans(groups: Tensor) -> Tensor:
-    low, high = groups.aminmax(dim=-1, keepdim=True)
-    return high.clamp_min(0) - low.clamp_max(0)
+    return groups.amax(-1, keepdim=True).clamp_min(0) - groups.amin(-1, keepdim=True).clamp_max(0)
 
 
 def families_of(layers: Sequence[Layer], bits: int) -> list[Family]:

@@ -50,7 +50,7 @@ class Observer(TorchDispatchMode):
     """Under a dispatch mode a model runs operator by operator."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.layers: dict[tuple[Any, ...], Layer] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
