@@ -93,7 +93,7 @@ include(cmake/package.cmake)
 
 if(STILLRUN_PYTHON)
   Python_add_library(stillrun_python MODULE WITH_SOABI torch_ext/module.cpp torch_ext/builder.cpp torch_ext/caller.cpp
-    torch_ext/reduction.cpp)
+    torch_ext/reduction.cpp torch_ext/watch.cpp)
   target_link_libraries(stillrun_python PRIVATE stillrun torch_python)
   set_target_properties(stillrun_python PROPERTIES OUTPUT_NAME _C CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
   install(TARGETS stillrun stillrun_python LIBRARY DESTINATION stillrun COMPONENT python EXCLUDE_FROM_ALL NAMELINK_SKIP)

@@ -53,14 +53,18 @@ def image_model(name: str, head: str = "AutoModelForImageClassification") -> Wor
     return LibraryModel(getattr(transformers, head).from_pretrained(name)), (pixels,)
 
 
-def speech_model(name: str) -> Workload:
-    """On two seconds of a synthetic vowel whose pitch rises, with the mean and variance that the model expects."""
-    import transformers
-
+def vowel() -> Tensor:
+    """Two seconds of a synthetic one whose pitch rises, with a mean of 0 and a variance of 1."""
     seconds = torch.arange(32_000) / 16_000
     phase = 2 * torch.pi * (110 * seconds + 20 * seconds**2)
     sound = torch.stack([torch.sin(harmonic * phase) / harmonic for harmonic in range(1, 25)]).sum(0)
-    return LibraryModel(transformers.AutoModelForCTC.from_pretrained(name)), (F.layer_norm(sound, sound.shape)[None],)
+    return F.layer_norm(sound, sound.shape)[None]
+
+
+def speech_model(name: str) -> Workload:
+    import transformers
+
+    return LibraryModel(transformers.AutoModelForCTC.from_pretrained(name)), (vowel(),)
 
 
 PRETRAINED: dict[str, Callable[[], Workload]] = {

@@ -32,6 +32,7 @@ class Engine {
 
   const Options& options() const { return options_; }
   const WeightStore& weights() const { return *weights_; }
+  bool writes_state() const { return writes_state_; }
   std::vector<std::string> method_names() const;
 
   /// That which was asked for, or else the narrowest format of a weight.

@@ -16,6 +16,7 @@
 #include "torch_ext/caller.h"
 #include "torch_ext/handle.h"
 #include "torch_ext/reduction.h"
+#include "torch_ext/watch.h"
 
 namespace py = pybind11;
 
@@ -93,6 +94,19 @@ EnginePtr load_engine(const std::shared_ptr<Input>& input, const Settings& setti
   return make_engine(archive.main().program, settings, archive.main().options);
 }
 
+std::map<std::string, EnginePtr> load_programs(const std::filesystem::path& path) {
+  const Archive archive = read_archive(Input::of_file(path), {.verify = true});
+  std::map<std::string, EnginePtr> engines;
+  for (const auto& [name, entry] : archive.programs) {
+    engines[name] = make_engine(entry.program, {}, entry.options);
+  }
+  return engines;
+}
+
+void save_programs(const std::map<std::string, const Engine*>& engines, const std::filesystem::path& path) {
+  without_gil([&] { write_archive(engines, path); });
+}
+
 /// A module that TorchScript can call, trace and save in place of the model.
 torch::jit::Module stand_in(const EnginePtr& engine) {
   std::vector<c10::FunctionSchema> schemas;
@@ -137,6 +151,7 @@ void add_engine(py::module_& module) {
            }))
       .def("tensors", translated([](const Engine& self) { return without_gil([&] { return named_tensors(self); }); }))
       .def("precision", &Engine::precision)
+      .def("writes_state", &Engine::writes_state)
       .def("stats", &stats_of)
       .def("trim", [](const Engine& self) { without_gil([&] { self.trim(); }); })
       .def("stand_in", translated([](const EnginePtr& self) { return stand_in(self); }))
@@ -168,6 +183,9 @@ PYBIND11_MODULE(_C, module) {
   stillrun::add_builder(module);
   stillrun::add_advice(module);
   stillrun::add_engine(module);
+  stillrun::add_watch(module);
+  module.def("load_programs", stillrun::translated(stillrun::load_programs));
+  module.def("save_programs", stillrun::translated(stillrun::save_programs));
   stillrun::Turns::wait_by([](c10::function_ref<void()> block) {
     Py_IsInitialized() && PyGILState_Check() ? stillrun::without_gil(block) : block();
   });

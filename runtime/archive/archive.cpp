@@ -56,7 +56,7 @@ auto reading(const Input& input, const char* otherwise, const Read& read) {
   }
 }
 
-void write_to(c10::function_ref<void(std::string_view)> sink, const Engine& engine, bool packed) {
+void write_to(c10::function_ref<void(std::string_view)> sink, c10::function_ref<void(const Write&)> writer) {
   // PyTorch ends the process if a write fails while it closes the archive, so it is never told of a failure.
   std::exception_ptr failure;
   const Write write = [&](const void* data, size_t size) {
@@ -69,10 +69,16 @@ void write_to(c10::function_ref<void(std::string_view)> sink, const Engine& engi
     }
     return size;
   };
-  packed ? write_packed({{Archive::kMain, &engine}}, write) : write_format_1(engine, write);
+  writer(write);
   if (failure) {
     std::rethrow_exception(failure);
   }
+}
+
+void write_to(c10::function_ref<void(std::string_view)> sink, const Engine& engine, bool packed) {
+  write_to(sink, [&](const Write& write) {
+    packed ? write_packed({{Archive::kMain, &engine}}, write) : write_format_1(engine, write);
+  });
 }
 
 std::string bytes_of(const Engine& engine, bool packed) {
@@ -118,6 +124,12 @@ std::string unpacked_bytes(const Engine& engine) {
 void write_archive(const Engine& engine, const std::filesystem::path& path, const SaveOptions& options) {
   Draft draft(path);
   write_to([&](std::string_view part) { draft.write(part); }, engine, needs_format_2(engine, options));
+  draft.commit();
+}
+
+void write_archive(const std::map<std::string, const Engine*>& programs, const std::filesystem::path& path) {
+  Draft draft(path);
+  write_to([&](std::string_view part) { draft.write(part); }, [&](const Write& write) { write_packed(programs, write); });
   draft.commit();
 }
 

@@ -26,7 +26,10 @@ struct Archive {
   /// The name of the program that `load` opens.
   static constexpr const char* kMain = "main";
 
-  const Entry& main() const { return programs.at(kMain); }
+  const Entry& main() const {
+    TORCH_CHECK(programs.contains(kMain), "stillrun: the file has no main program. It may be one of a cache_dir");
+    return programs.at(kMain);
+  }
 
   std::map<std::string, Entry> programs;
   std::vector<std::shared_ptr<Weight>> weights;  ///< While these last, an engine takes them with no copy.
@@ -41,5 +44,8 @@ std::string unpacked_bytes(const Engine& engine);
 
 /// Replaces the file in one step, once its new contents are on the disk.
 void write_archive(const Engine& engine, const std::filesystem::path& path, const SaveOptions& options);
+
+/// The same for several programs, in format 2.
+void write_archive(const std::map<std::string, const Engine*>& programs, const std::filesystem::path& path);
 
 }  // namespace stillrun

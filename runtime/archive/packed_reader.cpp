@@ -46,7 +46,7 @@ class Reader {
       check(!archive_.programs.contains(name), "two programs have one name");
       archive_.programs.emplace(name, read_program());
     }
-    check(archive_.programs.contains(Archive::kMain), "there is no main program");
+    check(!archive_.programs.empty(), "there is no program");
     return std::move(archive_);
   }
 

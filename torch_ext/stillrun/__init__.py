@@ -4,6 +4,8 @@ from importlib.metadata import version as _version
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from stillrun import _version_check  # noqa: F401  It must run before the extension loads.
+from stillrun._accelerate import accelerate, refresh, restore, status
+from stillrun._accelerate.report import Status
 from stillrun._C import Block, Report, Step
 from stillrun._check import check
 from stillrun._compare import Difference
@@ -21,11 +23,16 @@ __all__ = [
     "Model",
     "Report",
     "Stats",
+    "Status",
     "Step",
+    "accelerate",
     "bench",
     "check",
     "compile",
     "load",
+    "refresh",
+    "restore",
+    "status",
 ]
 
 

@@ -82,9 +82,9 @@ def compile_as_it_is(model: Any, example: Call | None, dynamic_shapes: Any, sett
     if example:
         if not is_plain_module(model):
             raise TypeError(f"stillrun: examples are for a plain nn.Module, but the model is a {type(model).__name__}")
-        from stillrun._capture import compile_module  # here, since it takes seconds to import
+        from stillrun._capture import capture_module  # here, since it takes seconds to import
 
-        return compile_module(model, example, dynamic_shapes, settings)
+        return capture_module(model, example, dynamic_shapes, settings).model
     if dynamic_shapes is not None:
         raise TypeError("stillrun: dynamic_shapes needs example inputs")
 

@@ -1,12 +1,12 @@
 """Compiles a plain module, by exporting it on examples."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import BaseTorchDispatchMode, _disable_current_modes
 
@@ -19,6 +19,7 @@ from stillrun._copies import copy_module, copy_on_write
 from stillrun._fx.builder import UnsupportedArithmeticError, UnsupportedError
 from stillrun._fx.program import Export, compile_exports
 from stillrun._hugging_face import caches_as_pytrees
+from stillrun._layout import Conventions
 from stillrun._model import Model
 from stillrun._progress import stages
 from stillrun._tracing import tracing
@@ -29,12 +30,15 @@ ADVICE = (
 )
 
 
-def compile_module(module: nn.Module, example: Call, dynamic_shapes: Any, settings: dict[str, str]) -> Model:
+def capture_module(
+    module: nn.Module, example: Call, dynamic_shapes: Any, settings: dict[str, str], packed: Mapping[str, Tensor] | None = None, checks: bool = True
+) -> "Capture":
+    """`packed` is as for `Builder`. Without `checks`, the module itself never runs."""
     with stages() as announce, tracing(), caches_as_pytrees(), _disable_current_modes():
         example = in_order(module, example, keep_order=isinstance(dynamic_shapes, list | tuple))
         try:
-            capture = Capture(module, settings, announce)
-            model = capture.add(example, dynamic_shapes)
+            capture = Capture(module, settings, announce, packed, checks)
+            capture.add(example, dynamic_shapes)
         except Exception as error:
             cause = str(error).strip().partition("\n\n")[0].removeprefix("stillrun: ")
             if isinstance(error, GuardOnDataDependentSymNode):
@@ -43,37 +47,43 @@ def compile_module(module: nn.Module, example: Call, dynamic_shapes: Any, settin
 
         # Many models, and PyTorch's own layers, take another path at size 1. That path gets a graph of its own.
         for other in across_size_one(example, capture.exports[0][0]) if dynamic_shapes is None else []:
-            if refuses(model, other):
+            if refuses(capture.model, other):
                 with suppress(Exception):  # Then the guards go on refusing such sizes.
-                    outcome(copy_module(module, copy_on_write), other)
-                    model = capture.add(other, None)
-    return model
+                    if checks:
+                        outcome(copy_module(module, copy_on_write), other)
+                    capture.add(other, None)
+    return capture
 
 
 class Capture:
     """The exports of one module, each with the example that it was made on."""
 
-    def __init__(self, module: nn.Module, settings: dict[str, str], announce: Callable[[str], None]) -> None:
+    model: Model  # of all the exports so far
+    conventions: Conventions
+
+    def __init__(self, module: nn.Module, settings: dict[str, str], announce: Callable[[str], None], packed: Mapping[str, Tensor] | None, checks: bool) -> None:
+        self.packed, self.checks = packed, checks
         self.module, self.settings, self.announce = module, settings, announce
         self.tries = 0
         # All the exports share these tensors. An export only reads parameters, so those can be the user's own.
         self.subject = copy_module(module, lambda tensor: tensor if isinstance(tensor, nn.Parameter) else None)
         self.exports: list[tuple[Export, Call]] = []
 
-    def add(self, example: Call, dynamic_shapes: Any) -> Model:
-        """Gives a model of all the exports so far."""
+    def compile(self, settings: dict[str, str], packed: Mapping[str, Tensor]) -> Model:
+        """Another model of the same exports."""
+        return compile_exports([each for each, _ in self.exports], settings, self.conventions, packed=packed)
+
+    def add(self, example: Call, dynamic_shapes: Any) -> None:
         earlier, errors = self.exports, []
-        models: list[Model] = []
 
         def works(shapes: Any, admits_size_one: bool) -> bool:
             try:
-                model, self.exports = self.try_to_add(earlier, example, shapes, admits_size_one)
+                self.try_to_add(earlier, example, shapes, admits_size_one)
             except Exception as error:
-                if not models and is_hopeless(error):
+                if self.exports is earlier and is_hopeless(error):
                     raise
                 errors.append(error)
                 return False
-            models[:] = [model]
             return True
 
         if dynamic_shapes is None:
@@ -81,13 +91,12 @@ class Capture:
             dimensions.search(tensors, lambda choice: works(choice.dynamic_shapes(tensors), choice.admits_size_one))
         elif not works(dynamic_shapes, admits_size_one=True):
             works(dynamic_shapes, admits_size_one=False)
-        if not models:
+        if self.exports is earlier:
             raise errors[-1]
-        return models[0]
 
     def try_to_add(
         self, earlier: list[tuple[Export, Call]], example: Call, dynamic_shapes: Any, admits_size_one: bool
-    ) -> tuple[Model, list[tuple[Export, Call]]]:
+    ) -> None:
         self.tries += 1
         self.announce(f"exporting {'for another size' if earlier else 'the model'}, try {self.tries}")
         new, edited = export(self.subject, example, dynamic_shapes, admits_size_one)
@@ -95,13 +104,14 @@ class Capture:
         exports.sort(key=lambda pair: sum(tensor.numel() for tensor in pair[1].tensors()))  # the most general last
         conventions = replace(conventions_of(self.module, example), edited=edited)
         self.announce("packing the weights")
-        model = compile_exports([each for each, _ in exports], self.settings, conventions)
+        model = compile_exports([each for each, _ in exports], self.settings, conventions, packed=self.packed)
         self.announce("checking against the original")
-        if model._engine.precision() in ("int8", "int4"):  # It rounds its activations in other places than eager.
+        # Our kernels round the activations of a quantised model in other places than eager.
+        if self.checks and model._engine.precision() in ("int8", "int4"):
             self.check(compile_exports([each for each, _ in exports], self.settings, conventions, exact=True), example)
-        else:
+        elif self.checks:
             self.check(model, example)
-        return model, exports
+        self.model, self.exports, self.conventions = model, exports, conventions
 
     def check(self, model: Model, example: Call) -> None:
         """The second call shows state that the export did not see."""

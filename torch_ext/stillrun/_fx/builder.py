@@ -1,7 +1,7 @@
 """The program that a translation makes: one `forward`, and the attributes that it reads."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +48,9 @@ Block = Callable[[], Sequence[Any]]
 class Builder:
     """Wherever it takes a value, it also takes a Python object, which becomes a constant or an attribute."""
 
-    def __init__(self) -> None:
+    def __init__(self, packed: Mapping[str, torch.Tensor] | None = None) -> None:
+        """The weights whose names are in `packed` are replaced by those, and no precision rounds them."""
+        self.packed = packed or {}
         self.origin = ""  # the user's file and line for what is added next, which `explain` shows
         self._program = _C.ProgramBuilder()
         self._constants: dict[str, Value] = {}
@@ -79,8 +81,10 @@ class Builder:
         return self._typed(self._program.attribute(self._attributes[id(thing)][0]))
 
     def weight(self, thing: Any, name: str) -> Value:
+        if name in self.packed:
+            self.advice.append(_C.Advice(thing := self.packed[name], 32))
         value = self.value(thing)
-        if isinstance(thing, torch.Tensor) and thing.dim() > 1:
+        if isinstance(thing, torch.Tensor):
             self.names[self._attributes[id(thing)][0], name] = None
         return value
 

@@ -12,8 +12,9 @@ from torch.utils import _pytree as pytree
 
 from stillrun._fx.arithmetic import compute
 from stillrun._fx.builder import Builder, UnsupportedError, Value, example_of, type_of
+from stillrun._fx.grouped_queries import unrepeated
 from stillrun._fx.higher_order import HigherOrder, casts_on_cpu
-from stillrun._fx.operators import aten, call_by_name
+from stillrun._fx.operators import aten, call, call_by_name
 from stillrun._fx.spellings import IGNORED, OUTER, PRIMITIVES, SQUEEZES, TWINS
 
 WITH_EFFECTS = torch.ops.higher_order.with_effects
@@ -130,6 +131,8 @@ class Translator:
                 aten._grouped_mm.default,
                 {"self": given["input"], "mat2": given["weight"], "offs": given["offs"]},
             )
+        elif op is aten.scaled_dot_product_attention.default:
+            given = self.with_shared_heads(node, given)
         elif op is aten.view.default and self.only_reads and not was_called_view(node):
             # Decomposing turns the model's `reshape` into this wherever the example's strides allow.
             op, given = aten.reshape.default, {"self": given["self"], "shape": given["size"]}
@@ -139,6 +142,16 @@ class Translator:
         results = call_by_name(self.builder, TWINS.get(op, op), given, dtype)
         is_untyped = len(results) == 1 and results[0].type == "number" and node.target is not WITH_EFFECTS
         return [self.builder.convert(results[0], type_of(example))] if is_untyped else results
+
+    def with_shared_heads(self, node: fx.Node, given: dict[str, Any]) -> dict[str, Any]:
+        """The copies would cost as much as the attention itself, and for a cache they are of its whole capacity."""
+        arguments = named_arguments(node)
+        sources = {name: unrepeated(arguments[name], node) for name in ("key", "value")}
+        heads = [example_of(x).shape[1:2] for x in (arguments["query"], arguments["key"], *sources.values()) if x]
+        if len(heads) < 4 or example_of(arguments["query"]).dim() != 4 or str(heads[::2]) != str(heads[1::2]):
+            return given
+        shared = {name: call(self.builder, aten.select.int, self.resolve(x), 2, 0) for name, x in sources.items()}
+        return given | shared | {"enable_gqa": True}
 
     def inline(self, subgraph: fx.GraphModule, operands: Sequence[Any]) -> list[Value]:
         return translate(self.builder, subgraph, operands, self.checks_ranks)

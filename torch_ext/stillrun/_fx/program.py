@@ -1,7 +1,7 @@
 """Compiles an `ExportedProgram`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,7 +29,7 @@ from stillrun._tracing import tracing
 
 
 def compile_exports(
-    exports: Sequence["Export"], settings: dict[str, str], conventions: Conventions | None = None, exact: bool = False
+    exports: Sequence["Export"], settings: dict[str, str], conventions: Conventions | None = None, exact: bool = False, packed: Mapping[str, torch.Tensor] | None = None
 ) -> Model:
     """They are of one module, for different sizes. A call takes the first that fits.
 
@@ -39,7 +39,7 @@ def compile_exports(
     out_spec = last.program.call_spec.out_spec
     if any(export.program.call_spec.out_spec != out_spec for export in exports):
         raise UnsupportedError("stillrun: the result nests in another way at another size")
-    builder = Builder()
+    builder = Builder(packed)
     names = getattr(last.program.module_call_graph[0].signature, "forward_arg_names", None)
     signature = Signature(builder, names, last.program.call_spec.in_spec, last.input_examples())
     for leaf in signature.leaves:

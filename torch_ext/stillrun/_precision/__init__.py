@@ -57,7 +57,8 @@ def reduce(model: Model, request: Request, examples: Sequence[Call] = ()) -> Mod
         return model
     if (request.calibration or request.keep_float) and model._engine.precision() in ("int8", "int4"):
         raise ValueError("stillrun: the weights have been rounded already. To calibrate, start from the original model")
-    kept = [_C.Advice(weight, 32) for weight in weights_matching(model, request.keep_float)]
+    weights = dict(named_weights(model))
+    kept = [_C.Advice(weights[name], 32) for name in matching_names(weights, request.keep_float)]
 
     calibration = Calibration(model, request.calibration)
     if request.calibration and request.precision != "bfloat16":
@@ -80,16 +81,19 @@ def report(model: Model, request: Request, error: float) -> None:
         warnings.warn(f"{finding}, as a share of their norm. Try {cures} or a higher precision.", stacklevel=4)
 
 
-def weights_matching(model: Model, patterns: Sequence[str]) -> Iterator[Tensor]:
+def named_weights(model: Model) -> list[tuple[str, Tensor]]:
+    """By their names in the original. Their elements must not be read."""
+    tensors = model._engine.tensors()
+    attributes = dict(tensors)
+    return next(([(name, attributes[own]) for own, name in names] for names in model._engine.attribute(NAMES)), tensors)
+
+
+def matching_names(tensors: Mapping[str, Tensor], patterns: Sequence[str]) -> Iterator[str]:
     """A pattern may match a weight's name, or that of any module around it."""
-    tensors = model._engine.tensors() if patterns else []
-    for names in model._engine.attribute(NAMES) if patterns else ():
-        attributes = dict(tensors)
-        tensors = [(name, attributes[attribute]) for attribute, name in names]
     for pattern in patterns:
-        found = [x for name, x in tensors if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+        found = [name for name in tensors if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
         if not found:
-            modules = list(dict.fromkeys(name.rpartition(".")[0] or name for name, x in tensors if x.dim() > 1))
+            modules = list(dict.fromkeys(name.rpartition(".")[0] or name for name, x in tensors.items() if x.dim() > 1))
             some = ", ".join(modules[:3] + ["..."] * (len(modules) > 4) + modules[3:][-1:])
             raise ValueError(f"stillrun: keep_float '{pattern}' matches no module. Those with weights are [{some}]")
         yield from found

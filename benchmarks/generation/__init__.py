@@ -1,0 +1,1 @@
+"""Text generation through the library's own `generate`, beside llama.cpp."""

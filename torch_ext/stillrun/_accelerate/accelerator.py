@@ -1,0 +1,251 @@
+"""Finds the graph for each call of an accelerated model, and captures one where there is none."""
+
+import gc
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stillrun import _C
+from stillrun._accelerate import libraries
+from stillrun._accelerate.caches import Geometry
+from stillrun._accelerate.calls import NeedsEagerError, Subject, describe, take_apart
+from stillrun._accelerate.graphs import capture, plain_copy
+from stillrun._accelerate.report import EagerCalls, Graph, Status
+from stillrun._accelerate.shelf import Shelf
+from stillrun._accelerate.weights import Weights
+from stillrun._messages import cause_of
+from stillrun._model import Model
+from stillrun._precision import Request
+
+# Each takes seconds to capture, so a number or a size that keeps changing must not go on making more.
+MOST_GRAPHS = 24
+
+CACHE_KEYWORDS = ("cache", "past_key_values")
+GUARD = "but the model was exported for"
+
+# The module's path, and the text of a kind of call.
+Name = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Choices:
+    settings: dict[str, str]
+    request: Request
+    strict: bool
+    keep_eager: bool
+    cache_dir: str | None
+
+
+class Accelerator:
+    """A copy or a pickle of it has the module and the choices, and captures for itself."""
+
+    def __init__(self, root: nn.Module, choices: Choices) -> None:
+        self.__setstate__({"root": root, "choices": choices, "paths": libraries.entry_paths(root)})
+        self.start_over()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"root": self.root, "choices": self.choices, "paths": self.paths}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The module may not be whole yet."""
+        self.root: nn.Module = state["root"]
+        self.choices: Choices = state["choices"]
+        self.paths: list[str] = state["paths"]
+        self.lock = threading.RLock()
+        self.eager: Counter[Name] = Counter()
+        self.obstacle: tuple[_C.Watch, str] | None = None
+        self._weights: Weights | None = None
+
+    @property
+    def weights(self) -> Weights:
+        with self.lock:
+            return self._weights or self.start_over()
+
+    def start_over(self) -> Weights:
+        with self.lock:
+            self.graphs: dict[Name, list[Graph]] = defaultdict(list)
+            self.names: dict[Hashable, Name] = {}
+            self.failures: dict[Name, str] = {}
+            self.geometries: dict[Name, Geometry] = {}
+            self.shelf: Shelf | None = None
+            self.obstacle = None
+            self._weights = Weights(self.root, self.choices.keep_eager, self.choices.request.keep_float)
+            return self._weights
+
+    def run(self, path: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.check_modes()
+        if (self._weights or self.weights).have_changed():
+            self.follow_weights()
+        keyword = next((name for name in CACHE_KEYWORDS if libraries.comes_from(kwargs.get(name), "transformers")), None)
+        if keyword:
+            return self.run_with_cache(path, forward, args, kwargs, keyword)
+        kind, tensors = take_apart(args, kwargs)
+
+        def make() -> Model:
+            return capture(Subject(plain_copy(self.root), path, kind), [tensors], self.weights, self.choices.settings)
+
+        return self.call(self.name_of(path, kind), tensors, make)
+
+    def run_with_cache(self, path: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], keyword: str) -> Any:
+        from stillrun._accelerate.decoding import CachedCall, CachedSubject
+
+        call = CachedCall(args, kwargs, keyword)
+        layers = self.name_of(path, (), call.shape.layers)
+        if layers not in self.geometries:
+            with self.lock:
+                self.open_shelf()
+                if layers not in self.geometries:
+                    self.geometries[layers] = self.attempt(layers, lambda: call.geometry(plain_copy(self.root).get_submodule(path).forward))
+        geometry = self.geometries[layers]
+        kind, tensors, room = call.take_apart(geometry)
+
+        def make() -> Model:
+            root = plain_copy(self.root)
+            subject, shapes = CachedSubject(root, path, kind, call.shape, geometry), call.dynamic_shapes(tensors, geometry)
+            expected = torch.no_grad()(lambda: call.in_eager(root.get_submodule(path).forward))
+            return capture(subject, [tensors], self.weights, self.choices.settings, shapes, expected)
+
+        return call.finish(self.call(self.name_of(path, kind, call.shape), tensors, make), room)
+
+    def check_modes(self) -> None:
+        if self.obstacle is None or self.obstacle[0].sees_a_change():
+            self.obstacle = obstacle_in(self.root)
+        if self.obstacle[1]:
+            raise NeedsEagerError(self.obstacle[1])
+        if torch.is_autocast_enabled("cpu"):
+            raise NeedsEagerError("it is under autocast")
+
+    def follow_weights(self) -> None:
+        with self.lock:
+            if self.weights.have_changed():
+                if self.weights.some_are_freed:
+                    self.weights.require_eager("the module has changed, and capturing it again")
+                self.start_over()
+
+    def name_of(self, path: str, kind: Any, extra: Any = None) -> Name:
+        if (name := self.names.get(key := (path, kind, extra))) is None:
+            name = path, describe(kind) + ("" if extra is None else f"; {extra}")
+            if len(self.names) < 100 * MOST_GRAPHS:
+                self.names[key] = name
+        return name
+
+    def call(self, name: Name, tensors: list[Tensor], make: Callable[[], Model]) -> Any:
+        """A graph that refuses the sizes has not run."""
+        needs_gradients = torch.is_grad_enabled() and self.choices.keep_eager
+        if needs_gradients and any(x.requires_grad for group in (tensors, self.root.parameters()) for x in group):
+            raise NeedsEagerError("gradients are on. Call it under torch.no_grad()")
+        tried: list[Graph] = []
+        while True:
+            graphs = self.graphs[name]
+            graph = next((graph for graph in graphs if not any(graph is other for other in tried)), None)
+            if graph is None:
+                with self.lock:
+                    self.open_shelf()
+                    self.calibrate()
+                    if len(self.graphs[name]) <= len(tried):  # Otherwise another thread, or the shelf, had one.
+                        return self.add(name, tensors, make).model(tuple(tensors))
+                continue
+            try:
+                result = graph.model(tuple(tensors))
+            except ValueError as error:
+                if GUARD not in str(error):
+                    raise
+                tried.append(graph)
+                continue
+            if tried:
+                with self.lock:
+                    self.graphs[name] = sorted(self.graphs[name], key=lambda other: other is not graph)
+            return result
+
+    def attempt(self, name: Name, work: Callable[[], Any]) -> Any:
+        if name in self.failures:
+            raise NeedsEagerError(self.failures[name])
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                return work()
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            cause = error.__cause__ if "cannot capture" in str(error) and error.__cause__ else error
+            reason = cause.args[0] if isinstance(cause, NeedsEagerError) else f"it does not export. {cause_of(cause)}"
+            raise NeedsEagerError(reason, name) from error
+
+    def add(self, name: Name, tensors: list[Tensor], make: Callable[[], Model]) -> Graph:
+        if sum(map(len, self.graphs.values())) >= MOST_GRAPHS:
+            raise NeedsEagerError(f"it has {MOST_GRAPHS} graphs already, one for each constant argument or fixed size")
+        return self.keep(name, self.attempt(name, make), [(str(x.dtype).removeprefix("torch."), list(x.shape)) for x in tensors])
+
+    def keep(self, name: Name, model: Model, examples: Any, saves: bool = True) -> Graph:
+        graph = Graph(type(self.root.get_submodule(name[0])).__name__, name[1], model, examples)
+        self.graphs[name] = [graph, *self.graphs[name]]
+        self.weights.adopt(model)
+        if saves and self.shelf:
+            geometries = [(name, geometry.layers) for name, geometry in self.geometries.items()]
+            entries = [(name, graph) for name, graphs in self.graphs.items() for graph in graphs]
+            labels = [{"name": name, "examples": graph._examples, "geometries": geometries} for name, graph in entries]
+            self.shelf.save([(label, graph.model) for label, (_, graph) in zip(labels, entries, strict=True)])
+        if saves:
+            gc.collect()  # An export is full of cycles, and holds the weights.
+            model.trim()
+        return graph
+
+    def open_shelf(self) -> None:
+        if self.choices.cache_dir is None or self.shelf:
+            return
+        request = self.choices.request
+        options = sorted(self.choices.settings.items()), request.keep_float, request.calibration
+        self.shelf = Shelf(self.choices.cache_dir, self.root, options)
+        for label, model in self.shelf.load():
+            self.geometries |= {tuple(name): Geometry(layers) for name, layers in label["geometries"]}
+            self.keep(tuple(label["name"]), model, label["examples"], saves=False)
+
+    def calibrate(self) -> None:
+        """The first graph is that of the calibration, and the others take its weights."""
+        if not self.choices.request.calibration:
+            return
+        self.open_shelf()
+        if any(self.graphs.values()):
+            return
+        try:
+            kinds, examples = zip(*(take_apart(*call) for call in self.choices.request.calibration), strict=True)
+            if len(set(kinds)) > 1:
+                raise NeedsEagerError("its sets differ in their arguments")
+            subject = Subject(plain_copy(self.root).eval(), "", kinds[0])
+            settings, name = self.choices.settings, self.name_of("", kinds[0])
+            self.add(name, examples[0], lambda: capture(subject, examples, self.weights, settings, calibrates=True))
+        except NeedsEagerError as error:
+            what = f"the calibration must be arguments of {type(self.root).__name__}.forward that can be captured"
+            raise ValueError(f"stillrun: {what}, but {error.args[0]}") from error
+
+    def note_eager(self, path: str, reason: str, kind: Name | None = None) -> bool:
+        """Gives whether the reason is new. With a `kind`, no later call of that tries to capture."""
+        with self.lock:
+            if kind:
+                self.failures[kind] = reason
+            is_new = all(reason != known for _, known in self.eager)
+            self.eager[path, reason] += 1
+            return is_new
+
+    def status(self) -> Status:
+        with self.lock:
+            eager = [EagerCalls(type(self.root.get_submodule(path)).__name__, why, n) for (path, why), n in self.eager.items()]
+            return Status([graph for graphs in self.graphs.values() for graph in graphs] if self._weights else [], eager)
+
+
+def obstacle_in(root: nn.Module) -> tuple[_C.Watch, str]:
+    """Why no call can run on a graph now, or nothing. The answer holds until the watch sees a change."""
+    modules = dict(root.named_modules())
+    hooks = {path: (module._forward_hooks, module._forward_pre_hooks) for path, module in modules.items() if path}
+    dicts = [*(part for pair in hooks.values() for part in pair), *(module._modules for module in modules.values())]
+    watch = _C.Watch(dicts, [(vars(module), "training") for module in modules.values()], [])
+    if any(module.training for module in modules.values()):
+        return watch, "it is in training mode. Call .eval() on it"
+    for path, pair in hooks.items():
+        if any(not libraries.is_own_hook(hook) for part in pair for hook in part.values()):
+            return watch, f"its submodule '{path}' has a hook, which a graph would not call"
+    return watch, ""

@@ -1,0 +1,180 @@
+"""A call that takes a cache of transformers: a prompt, or a step of generation."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from transformers import cache_utils
+
+from stillrun._accelerate.caches import Geometry, Room, fill, is_filled, kind_of, room_of
+from stillrun._accelerate.calls import Kind, NeedsEagerError, Subject, put_together, take_apart
+from stillrun._call import Call
+
+
+class Shape(NamedTuple):
+    """What a graph depends on, besides the kind of its other arguments."""
+
+    keyword: str
+    is_step: bool
+    layers: tuple[tuple[str, int], ...]  # Empty for a cache that makes plain layers as it needs them.
+    crossed: int | None  # The layers that hold the encoder's keys, or None if there is no encoder.
+
+
+class CachedCall:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], keyword: str) -> None:
+        self.args, self.kwargs, self.cache = args, kwargs, kwargs[keyword]
+        self.own, self.cross = halves_of(self.cache)
+        self.prefix = "" if self.cross is None else "decoder_"
+        names = (f"{self.prefix}input_ids", f"{self.prefix}inputs_embeds")
+        tokens = next((kwargs[name] for name in names if kwargs.get(name) is not None), None)
+        tokens = args[0] if tokens is None and len(args) == 1 and self.cross is None else tokens
+        if not isinstance(tokens, Tensor) or tokens.dim() < 2 or not tokens.numel() or len(args) > 1:
+            raise NeedsEagerError(f"a call with a cache needs {names[0]}, and its other arguments by keyword")
+        self.batch, self.new = tokens.shape[:2]
+        self.crossed = [layer for layer in self.cross.layers if is_filled(layer)] if self.cross is not None else []
+        layers = tuple(map(kind_of, self.own.layers))
+        if self.own.layer_class_to_replicate is cache_utils.DynamicLayer:
+            layers = ()
+        self.shape = Shape(keyword, self.new == 1, layers, None if self.cross is None else len(self.crossed))
+
+    def geometry(self, forward: Callable[..., Any]) -> Geometry:
+        """Only a call tells what an empty cache will hold, and one on fake tensors costs nothing."""
+        if any(map(is_filled, self.own.layers)):
+            return Geometry.of(self.own)
+        with FakeTensorMode(allow_non_fake_inputs=True) as mode, torch.no_grad():
+            kind, tensors = take_apart(self.args, self.other_keywords())
+            args, kwargs = put_together(kind, map(mode.from_tensor, tensors))
+            forward(*args, **kwargs, **{self.shape.keyword: (cache := twin_of(self.cache))})
+        geometry = Geometry.of(halves_of(cache)[0])
+        if not geometry.filled:
+            raise NeedsEagerError("it leaves its cache empty")
+        return geometry
+
+    def other_keywords(self) -> dict[str, Any]:
+        return {name: value for name, value in self.kwargs.items() if name != self.shape.keyword}
+
+    def take_apart(self, geometry: Geometry) -> tuple[Kind, list[Tensor], Room]:
+        """The mask is always there and as long as the buffers, so its size tells nothing of the position."""
+        room = room_of(self.own, geometry)
+        room.prepare(self.own, self.batch, self.new)
+        kwargs, capacity = self.other_keywords(), room.buffers[0].shape[3]
+        mask = kwargs.pop(name := f"{self.prefix}attention_mask", None)
+        if mask is None:
+            mask = torch.ones(self.batch, room.length + self.new, dtype=torch.long)
+        elif not isinstance(mask, Tensor) or mask.shape != (self.batch, room.length + self.new):
+            raise NeedsEagerError(f"its {name} is not one row for each sample, as long as the cache and the new tokens")
+        mask = F.pad(mask.long(), (0, capacity - mask.shape[1]))
+        if isinstance(count := kwargs.get("logits_to_keep"), int) and count > 1:  # Assisted decoding varies it.
+            kwargs["logits_to_keep"] = torch.arange(max(self.new - count, 0), self.new)
+        kind, tensors = take_apart(self.args, dict(sorted((kwargs | {name: mask}).items())))
+        crossed = [part for layer in self.crossed for part in (layer.keys, layer.values)]
+        return kind, [*tensors, torch.tensor(room.length), *room.buffers, *crossed], room
+
+    def dynamic_shapes(self, tensors: list[Tensor], geometry: Geometry) -> Any:
+        axes = [(1, 3)] * len(geometry.forms) + [(0, 2)] * (2 * len(self.crossed))
+        every = [tuple(range(tensor.dim())) for tensor in tensors[: -len(axes)]] + axes
+        return (tuple(dict.fromkeys(some, torch.export.Dim.AUTO) for some in every),)
+
+    def in_eager(self, forward: Callable[..., Any]) -> Any:
+        """What the graph must give. The cache stays as it is."""
+        cache = twin_of(self.cache)
+        return with_cache(forward(*self.args, **self.kwargs | {self.shape.keyword: cache}), marker(), lambda x: x is cache)
+
+    def finish(self, results: Any, room: Room) -> Any:
+        result, crossed = results
+        room.advance(self.own, self.new)
+        for index in range(len(crossed) // 2):
+            if index == len(self.cross.layers):
+                self.cross.layers.append(self.cross.layer_class_to_replicate())
+            fill(self.cross.layers[index], *crossed[2 * index : 2 * index + 2])
+            self.cache.is_updated[index] = True
+        return with_cache(result, self.cache, is_marker)
+
+
+def halves_of(cache: Any) -> tuple[Any, Any]:
+    is_pair = type(cache) is cache_utils.EncoderDecoderCache
+    own, cross = (cache.self_attention_cache, cache.cross_attention_cache) if is_pair else (cache, None)
+    for half in (own, cross) if is_pair else (own,):
+        if type(half) is not cache_utils.DynamicCache or half.offloading:
+            raise NeedsEagerError(f"its cache is a {type(half).__name__}, and not a plain DynamicCache")
+    return own, cross
+
+
+def twin_of(cache: Any) -> Any:
+    """A copy that shares the tensors, which a dynamic cache never writes to."""
+    halves = [half for half in halves_of(cache) if half is not None]
+    values = [value for half in halves for layer in half.layers for value in vars(layer).values()]
+    return copy.deepcopy(cache, {id(value): value for value in values if isinstance(value, Tensor)})
+
+
+def marker() -> Tensor:
+    """Holds the place of the cache among a graph's results."""
+    return torch.empty(0, dtype=torch.uint8)
+
+
+def is_marker(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.uint8 and value.shape == (0,)
+
+
+def with_cache(result: Any, cache: Any, stands_for_it: Callable[[Any], bool]) -> Any:
+    if isinstance(result, tuple):
+        return tuple(cache if stands_for_it(value) else value for value in result)
+    for name in [name for name, value in result.items() if stands_for_it(value)] if isinstance(result, dict) else ():
+        result[name] = cache
+    return result
+
+
+class BufferLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
+    """What the model sees while it is exported: all of the capacity, and a length that is a tensor."""
+
+    def __init__(self, keys: Tensor, values: Tensor, length: Tensor, window: int) -> None:
+        super().__init__()
+        self.keys, self.values, self.length = keys, values, length
+        self.is_initialized, self.is_compileable, self.is_sliding = True, True, window > 0
+        self.sliding_window, self.added = window, 0
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        places = torch.arange(key_states.shape[2]) + self.get_seq_length()
+        self.added += key_states.shape[2]
+        return self.keys.index_copy_(2, places, key_states), self.values.index_copy_(2, places, value_states)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.keys.shape[2], 0
+
+    def get_seq_length(self) -> Tensor:
+        return self.length if isinstance(self.added, int) and not self.added else self.length + self.added
+
+
+class CachedSubject(Subject):
+    """Gives the result with a marker for the cache, and the encoder's keys and values if it has made them."""
+
+    def __init__(self, root: nn.Module, path: str, kind: Kind, shape: Shape, geometry: Geometry) -> None:
+        super().__init__(root, path, kind)
+        self.shape, self.geometry = shape, geometry
+
+    def forward(self, tensors: tuple[Tensor, ...]) -> Any:
+        rest = iter(tensors)
+        call: Call = put_together(self.kind, rest)
+        cache = self.own_cache(rest)
+        cross = cache_utils.DynamicCache()
+        for keys, values in zip(rest, rest, strict=True):
+            cross.layers.append(cache_utils.DynamicLayer())
+            fill(cross.layers[-1], keys, values)
+        if self.shape.crossed is not None:
+            cache = cache_utils.EncoderDecoderCache(cache, cross)
+        result = self.root.get_submodule(self.path).forward(*call.args, **call.kwargs, **{self.shape.keyword: cache})
+        made = [] if self.shape.crossed else [part.contiguous() for one in cross.layers for part in (one.keys, one.values)]
+        return with_cache(result, marker(), lambda value: value is cache), tuple(made)
+
+    def own_cache(self, tensors: Iterator[Tensor]) -> Any:
+        length, buffers = next(tensors), [next(tensors) for _ in self.geometry.forms]
+        parts = (buffers[buffer][row] for buffer, row in self.geometry.places)
+        cache = cache_utils.DynamicCache()
+        for kind, window, forms in self.geometry.layers:
+            empty = getattr(cache_utils, kind)(sliding_window=window)
+            cache.layers.append(BufferLayer(next(parts), next(parts), length, window) if forms else empty)
+        return cache
