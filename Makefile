@@ -6,6 +6,8 @@
 #   make build      build the Python package and install it in .venv, editable
 #   make bench      time every workload beside every peer; ARGS="--help" lists the options
 #   make precision  time each precision beside the peers' quantised models, with its error
+#   make generation  time generate beside llama.cpp, which pip first compiles
+#   make drop-in    time generate, encode and pipelines, accelerated and not
 #   make startup    measure what compiling and loading take, in time and memory
 #   make serving    time calls from C++, and the example server under wrk
 #   make soak       run the soak tests in full, and print their figures
@@ -34,7 +36,7 @@ CONFIGURE := $(CMAKE) -S . -G Ninja -C cmake/host.cmake -DPython_EXECUTABLE="$(B
 CTEST := "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: demo test test-2.15 build extension cxx-tests bench precision startup serving soak installs ray sanitize no-torchscript lint format
+.PHONY: demo test test-2.15 build extension cxx-tests bench precision generation drop-in startup serving soak installs ray sanitize no-torchscript lint format
 .NOTPARALLEL:
 
 demo: build .venv/.extra-bench
@@ -65,6 +67,12 @@ bench: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained
 
 precision: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained
 	$(RUN) benchmarks.precision $(ARGS)
+
+generation: build .venv/.extra-bench .venv/.extra-generation .venv/.extra-pretrained
+	$(RUN) benchmarks.generation $(ARGS)
+
+drop-in: build .venv/.extra-bench .venv/.extra-pretrained
+	$(RUN) benchmarks.drop_in $(ARGS)
 
 startup: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained
 	$(RUN) benchmarks.startup

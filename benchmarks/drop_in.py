@@ -73,7 +73,9 @@ def photograph() -> Any:
 
 TASKS: dict[str, Callable[[], Task]] = {
     "distilgpt2": lambda: writer("distilbert/distilgpt2", "AutoModelForCausalLM", TEXTS[1]),
-    "flan_t5_small": lambda: writer("google/flan-t5-small", "AutoModelForSeq2SeqLM", f"Translate to German: {TEXTS[0]}"),
+    "flan_t5_small": lambda: writer(
+        "google/flan-t5-small", "AutoModelForSeq2SeqLM", f"Translate to German: {TEXTS[0]}"
+    ),
     "whisper_tiny": lambda: transcriber("openai/whisper-tiny"),
     "encode_32": lambda: encoder(sentences(32)),
     "encode_1": lambda: encoder("How is a name bound?"),

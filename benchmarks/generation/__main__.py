@@ -107,7 +107,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         runners = {"eager": eager}
         for name in options.precisions:
             form, most = FORMS[name]
-            peers = {f"llama.cpp {form}{', flash' * on}": through_llama(model, prompt, form, on) for on in (False, True)}
+            peers = {
+                f"llama.cpp {form}{', flash' * on}": through_llama(model, prompt, form, on) for on in (False, True)
+            }
             runners |= (rivals := {f"stillrun {name}": ours[name]} | peers)
             if wrong := [one for one, runner in rivals.items() if not divergence(runner.logits, eager.logits) < most]:
                 raise SystemExit(f"{wrong[0]} does not give eager's answer")
@@ -124,7 +126,9 @@ def report(runners: dict[str, Runner], precisions: Sequence[str], rounds: int) -
         [name, *speeds[name], speeds[name][1] * one.weight_bytes / 1e9, divergence(one.logits, runners["eager"].logits)]
         for name, one in runners.items()
     ]
-    print(f"\n{machine.cpu_name()}, {torch.get_num_threads()} thread(s), which sum memory at {bandwidth() / 1e9:.1f} GB/s\n")
+    print(
+        f"\n{machine.cpu_name()}, {torch.get_num_threads()} thread(s), which sum memory at {bandwidth() / 1e9:.1f} GB/s\n"
+    )
     print(tabulate(rows, ["runner", "prompt, tokens/s", "decode", "weights, GB/s", "divergence"], floatfmt=".3g"), "\n")
     for name in precisions:
         peers = [speed for peer, speed in speeds.items() if peer.startswith(f"llama.cpp {FORMS[name][0]}")]

@@ -69,8 +69,8 @@ class Llama:
         self.library.llama_memory_clear(self.library.llama_get_memory(self.context), False)
 
     def decode(self, tokens: list[int]) -> None:
-        batch = self.library.llama_batch_get_one((self.library.llama_token * len(tokens))(*tokens), len(tokens))
-        if self.library.llama_decode(self.context, batch):
+        array = (self.library.llama_token * len(tokens))(*tokens)
+        if self.library.llama_decode(self.context, self.library.llama_batch_get_one(array, len(tokens))):
             raise RuntimeError("llama_decode failed")
 
     def logits(self) -> Tensor:

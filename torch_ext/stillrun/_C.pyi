@@ -114,7 +114,11 @@ class Engine:
 
 class Watch:
     def __init__(
-        self, dicts: Sequence[dict[Any, Any]], items: Sequence[tuple[dict[Any, Any], Any]], tensors: Sequence[torch.Tensor], /
+        self,
+        dicts: Sequence[dict[Any, Any]],
+        items: Sequence[tuple[dict[Any, Any], Any]],
+        tensors: Sequence[torch.Tensor],
+        /,
     ) -> None: ...
     def sees_a_change(self) -> bool: ...
 

@@ -7,13 +7,10 @@
 #include "ops/kernels/attention/attention_loops.h"
 #include "ops/kernels/integers.h"
 #include "ops/kernels/parallel.h"
-#include "ops/kernels/product/dot.h"
 #include "ops/kernels/product/strips.h"
 
 namespace stillrun::kernels {
 namespace {
-
-constexpr Finish kPlainStore;
 
 // The scores of a group of queries for so many keys take up to half of L1.
 constexpr int64_t kBlockKeys = 512;
@@ -34,10 +31,9 @@ class AttentionKernel final : public Kernel {
   AttentionKernel(const Attention& work, Target target)
       : work_(work),
         tiles_(loops_for<TileLoops>(target.isa)),
-        dots_(loops_for<DotLoops>(target.isa).dots),
         loops_(loops_for<AttentionLoops>(target.isa)),
-        // One or two queries, as in decoding, do not repay transposing the keys.
-        packs_keys_(work.queries * work.heads_per_key > 2),
+        // A few queries, as in decoding, do not repay transposing the keys.
+        packs_keys_(work.queries * work.heads_per_key > 4),
         // Rows of `v` that span more than L1 would collide in it.
         packs_values_(work.value_depth % tiles_.lanes != 0 ||
                       (work.queries > kTileRows && work.keys * work.v_strides[2] > target.caches.l1)),
@@ -56,7 +52,10 @@ class AttentionKernel final : public Kernel {
                      round_up(block_queries_ * (sum_stride_ + 2), kLineFloats)) {
     const auto rows = static_cast<double>(work.batch * work.heads * work.queries);
     const auto cycles_per_row = ceil_div(work.keys, tiles_.lanes) * ((work.depth + work.value_depth) / 2 + 16);
-    tasks_ = task_count(target, blocks(), rows * static_cast<double>(cycles_per_row));
+    // A step of decoding waits for its cache, which comes from memory at about a float a cycle.
+    const int64_t floats = packs_keys_ ? 0 : work.batch * work.heads * work.keys * (work.depth + work.value_depth);
+    tasks_ =
+        task_count(target, blocks(), std::max(rows * static_cast<double>(cycles_per_row), static_cast<double>(floats)));
   }
 
   std::string_view name() const override { return "attention"; }
@@ -73,7 +72,8 @@ class AttentionKernel final : public Kernel {
   /// Some queries of one head, and all that they read and write.
   struct Block {
     int64_t query, queries;
-    const float *q, *k;
+    const float *q, *k, *v;
+    int64_t packed_keys;  ///< Only so many, with their values, have been needed and packed.
     PanelView keys, values;
     Masks masks;
     float* scores;
@@ -84,7 +84,6 @@ class AttentionKernel final : public Kernel {
 
   void run_blocks(const Operands& operands, int64_t begin, int64_t end, float* scratch) const {
     const auto input = [&](int i) { return static_cast<const float*>(operands.inputs[i]); };
-    const float *packed_k = nullptr, *packed_v = nullptr;
     float* const sums = scratch + key_floats_ + value_floats_ + group_queries_ * block_keys_;
     Block block{.keys = {scratch, kPanelColumns, work_.depth * kPanelColumns},
                 .values = {scratch + key_floats_, kPanelColumns, work_.keys * kPanelColumns},
@@ -104,16 +103,12 @@ class AttentionKernel final : public Kernel {
         return batch * strides[0] + head / work_.heads_per_key * strides[1];
       };
       block.q = input(0) + of_query(work_.q_strides);
-      block.k = input(1) + of_key(work_.k_strides);
-      const float* v = input(2) + of_key(work_.v_strides);
-      if (packs_keys_ && std::exchange(packed_k, block.k) != block.k) {
-        tiles_.pack({block.k, work_.depth, work_.keys, 1, work_.k_strides[2]}, scratch, block.keys.stride);
-      }
+      const float *k = input(1) + of_key(work_.k_strides), *v = input(2) + of_key(work_.v_strides);
+      block.packed_keys = k == block.k && v == block.v ? block.packed_keys : 0;
+      block.k = k;
+      block.v = v;
       if (!packs_values_) {
         block.values = {v, work_.v_strides[2], kPanelColumns};
-      } else if (std::exchange(packed_v, v) != v) {
-        tiles_.pack({v, work_.keys, work_.value_depth, work_.v_strides[2], 1}, scratch + key_floats_,
-                    block.values.stride);
       }
       if (work_.has_mask) {
         block.masks.added = {input(3) + of_query(work_.mask_strides), work_.mask_strides[2], work_.mask_strides[3]};
@@ -124,9 +119,9 @@ class AttentionKernel final : public Kernel {
         block.masks.hiding = *work_.hiding;
       }
 
-      attend(block, skips_);
+      attend(block, skips_, scratch);
       if (skips_ && !outweighs_hidden_keys(block)) {
-        attend(block, /*skips=*/false);
+        attend(block, /*skips=*/false, scratch);
       }
       loops_.finish(block.running, static_cast<float*>(operands.outputs[0]) + of_query(work_.out_strides),
                     work_.out_strides[2], work_.value_depth, work_.blind_gives_nan);
@@ -148,7 +143,21 @@ class AttentionKernel final : public Kernel {
     return masks;
   }
 
-  void attend(const Block& block, bool skips) const {
+  /// The rest of a cache's capacity is never touched.
+  void pack_up_to(Block& block, int64_t end, float* scratch) const {
+    const int64_t first = block.packed_keys, count = lesser(round_up(end, kPanelColumns), work_.keys) - first;
+    if (count > 0 && packs_keys_) {
+      tiles_.pack({block.k + first * work_.k_strides[2], work_.depth, count, 1, work_.k_strides[2]},
+                  scratch + first * work_.depth, block.keys.stride);
+    }
+    if (count > 0 && packs_values_) {
+      tiles_.pack({block.v + first * work_.v_strides[2], count, work_.value_depth, work_.v_strides[2], 1},
+                  scratch + key_floats_ + first * kPanelColumns, block.values.stride);
+    }
+    block.packed_keys += greater(count, 0);
+  }
+
+  void attend(Block& block, bool skips, float* scratch) const {
     const int64_t groups = ceil_div(block.queries, group_queries_);
     std::array<KeyRange, kBlockGroups> seen;
     for (int64_t group = 0; group < groups; ++group) {
@@ -156,6 +165,7 @@ class AttentionKernel final : public Kernel {
       const int64_t keys = work_.causal ? lesser(work_.keys, block.query + first + queries) : work_.keys;
       seen[group] = skips ? loops_.seen_keys(masks_from(block.masks, first, 0), queries, keys) : KeyRange{0, keys};
       seen[group].begin -= seen[group].begin % kPanelColumns;
+      pack_up_to(block, seen[group].end, scratch);
     }
     for (int64_t key = 0; key < work_.keys; key += block_keys_) {
       for (int64_t group = 0; group < groups; ++group) {
@@ -184,7 +194,7 @@ class AttentionKernel final : public Kernel {
       multiply_strips(tiles_, q, {block.keys.data + keys.begin * work_.depth, block.keys.step, block.keys.stride},
                       {scores.data, scores.stride, scores.stride});
     } else {
-      score_by_dots(q, block.k + keys.begin * work_.k_strides[2], scores);
+      score_by_dots(q, block.k + keys.begin * work_.k_strides[2], block.v + keys.begin * work_.v_strides[2], scores);
     }
     loops_.weigh(scores, running);
     multiply_strips(tiles_, {scores.data, queries, count, scores.stride},
@@ -192,20 +202,13 @@ class AttentionKernel final : public Kernel {
                     {running.sums, sum_stride_, sum_stride_, !are_first});
   }
 
-  void score_by_dots(const Matrix& q, const float* k, const Scores& scores) const {
-    for (int64_t i = 0; i < q.rows; ++i) {
-      dots_({.count = scores.keys,
-             .depth = work_.depth,
-             .a = {q.data + i * q.row_stride, 0},
-             .b = {k, work_.k_strides[2]},
-             .out = {scores.data + i * scores.stride, 1},
-             .finish = &kPlainStore});
-    }
+  void score_by_dots(const Matrix& q, const float* k, const float* v, const Scores& scores) const {
+    loops_.score(q, {k, scores.keys, work_.depth, work_.k_strides[2]},
+                 {v, scores.keys, work_.value_depth, work_.v_strides[2]}, scores);
   }
 
   Attention work_;
   const TileLoops& tiles_;
-  void (*dots_)(const Dots&);
   const AttentionLoops& loops_;
   bool packs_keys_, packs_values_, skips_;
   int64_t block_keys_, group_queries_, block_queries_, blocks_per_head_;
@@ -213,10 +216,23 @@ class AttentionKernel final : public Kernel {
   int tasks_;
 };
 
+/// The heads that share their keys then pass over them together.
+Attention with_heads_as_queries(Attention work) {
+  for (Dims* strides : {&work.q_strides, &work.out_strides, &work.mask_strides, &work.flag_strides}) {
+    if (strides->size() > 2) {
+      (*strides)[2] = std::exchange((*strides)[1], (*strides)[1] * work.heads_per_key);
+    }
+  }
+  work.queries = std::exchange(work.heads_per_key, 1);
+  work.heads /= work.queries;
+  return work;
+}
+
 }  // namespace
 
 KernelPtr make_kernel(const Attention& work, Target target) {
-  return std::make_unique<AttentionKernel>(work, target);
+  return std::make_unique<AttentionKernel>(work.queries == 1 && !work.causal ? with_heads_as_queries(work) : work,
+                                           target);
 }
 
 }  // namespace stillrun::kernels

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/kernels/isa.h"
+#include "ops/kernels/product/tile.h"
 
 namespace stillrun::kernels {
 
@@ -56,6 +56,9 @@ struct AttentionLoops {
 
   /// Leaves out the vectors of keys, at both ends, that are hidden from all the queries. One vector always remains.
   KeyRange (*seen_keys)(const Masks& masks, int64_t queries, int64_t keys);
+
+  /// The products of a few queries with keys that are not packed. Meanwhile it fetches the values.
+  void (*score)(const Matrix& queries, const Matrix& keys, const Matrix& values, const Scores& scores);
 };
 
 }  // namespace stillrun::kernels

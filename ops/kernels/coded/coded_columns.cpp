@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ops/kernels/integers.h"
+#include "ops/kernels/convolution/convolution.h"
 
 namespace stillrun::kernels {
 namespace {
@@ -27,6 +27,7 @@ CodedColumns::CodedColumns(const PanelLayout& layout, const Encoding& encoding, 
     : layout_(layout),
       encoding_(encoding),
       parts_(layout, encoding),
+      loops_(loops_for<CodedLoops>(isa)),
       formats_(loops_for<FormatLoops>(isa)),
       finish_(make_finish(epilogue, isa)),
       has_zeros_(encoding.takes_codes() &&
@@ -74,8 +75,8 @@ int64_t CodedColumns::expanded_floats() const {
   return parts_.format == Format::Int4 ? (round_up(parts_.depth, kNibbleBlock) / 4 + 1) * kLineFloats : 0;
 }
 
-int64_t CodedColumns::scratch_floats(int64_t columns) const {
-  return ceil_div(columns, kPanelColumns) * (2 * kPanelColumns + expanded_floats());
+int64_t CodedColumns::scratch_floats(int64_t columns, bool reads_nibbles) const {
+  return ceil_div(columns, kPanelColumns) * (2 * kPanelColumns + (reads_nibbles ? 0 : expanded_floats()));
 }
 
 const float* CodedColumns::prepare(CodedStrip& strip, const Operands& operands, int64_t group, int64_t first,
@@ -86,25 +87,18 @@ const float* CodedColumns::prepare(CodedStrip& strip, const Operands& operands, 
   float* const scale = scratch;
   float* const bias = scale + padded;
   float* const expanded = bias + padded;
-  for (int64_t i = 0; i < padded; i += kPanelColumns) {
-    const float* panel = panels + i / kPanelColumns * parts_.panel_floats;
-    for (int64_t lane = 0; lane < kPanelColumns; ++lane) {
-      const int64_t own = channel + lesser(i + lane, columns - 1);
-      const float factor = call.scale != nullptr ? finish_.alpha * call.scale[own] : finish_.alpha;
-      const bool is_scaled = encoding_.is_integer();
-      scale[i + lane] = is_scaled ? factor * panel[parts_.scales + lane] : factor;
-      bias[i + lane] =
-          (is_scaled ? factor * panel[parts_.shifts + lane] : 0) + (call.bias != nullptr ? call.bias[own] : 0);
-    }
-    if (parts_.format == Format::Int4) {
-      formats_.expand_nibbles(panel, ceil_div(parts_.depth, kNibbleBlock),
-                              expanded + i / kPanelColumns * expanded_floats());
-    }
+  loops_.combine({finish_.alpha, offset_unless_null(call.scale, channel), offset_unless_null(call.bias, channel),
+                  encoding_.is_integer() ? panels + parts_.scales : nullptr, parts_.panel_floats, columns},
+                 scale, bias);
+  const bool expands = parts_.format == Format::Int4 && !strip.reads_nibbles;
+  for (int64_t i = 0; expands && i < padded / kPanelColumns; ++i) {
+    formats_.expand_nibbles(panels + i * parts_.panel_floats, ceil_div(parts_.depth, kNibbleBlock),
+                            expanded + i * expanded_floats());
   }
   strip.begin = 0;
   strip.end = columns;
-  strip.b = parts_.format == Format::Int4 ? expanded : panels;
-  strip.panel_stride = parts_.format == Format::Int4 ? expanded_floats() : parts_.panel_floats;
+  strip.b = expands ? expanded : panels;
+  strip.panel_stride = expands ? expanded_floats() : parts_.panel_floats;
   strip.finish = &finish_;
   strip.scale = scale;
   strip.bias = bias;

@@ -19,9 +19,10 @@ class CodedColumns {
   void derive(const float* panels, float* sums) const;
 
   /// For a block of so many columns.
-  int64_t scratch_floats(int64_t columns) const;
+  int64_t scratch_floats(int64_t columns, bool reads_nibbles) const;
 
   /// Points the strip at `columns` columns of one group of the layout, from `first` on. Gives their first panel.
+  /// Unless the strip reads nibbles, they are expanded in scratch.
   const float* prepare(CodedStrip& strip, const Operands& operands, int64_t group, int64_t first, int64_t columns,
                        float* scratch) const;
 
@@ -32,6 +33,7 @@ class CodedColumns {
   PanelLayout layout_;
   Encoding encoding_;
   PanelParts parts_;
+  const CodedLoops& loops_;
   const FormatLoops& formats_;
   Finish finish_;
   bool has_zeros_;

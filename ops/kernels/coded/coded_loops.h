@@ -34,11 +34,15 @@ enum class Dot : uint8_t {
   BFloat16,
 };
 
+/// So few rows wait for memory, which serves eight streams a third faster than one.
+constexpr int kStreamingRows = 2;
+
 /// A `Strip` whose `a` and `b` are words of codes and of weights. Its `scale` and `bias` fill whole vectors, and take
 /// in the weights' scales and alpha.
 struct CodedStrip : Strip {
   /// Each group has `segment_count` segments of its own, and a scale for each row.
   int64_t groups;
+  bool reads_nibbles;  ///< `b` is Int4 as it lies, and each segment is whole runs. For at most `kStreamingRows` rows.
   const CodeScale* a_scales[kTileRows];
 
   /// A line for each panel and group: minus the sum of each column's bytes. Null if every zero is 0.
@@ -65,6 +69,14 @@ struct FloatRows {
   float top;
 };
 
+/// What a panel's columns are multiplied by, and then get added.
+struct ColumnFactors {
+  float alpha;
+  const float *scale, *bias;  ///< Of the epilogue, or null.
+  const float* scales;        ///< Of the first panel's weights, followed by their shifts. Null for bfloat16.
+  int64_t panel_stride, columns;
+};
+
 struct CodedLoops {
   struct ByRows {
     void (*multiply[kTileRows + 1])(const CodedStrip& strip);
@@ -74,6 +86,9 @@ struct CodedLoops {
   int lanes;
   int width;       ///< Of the tile of six rows, rounded up to a panel.
   ByRows dots[4];  ///< By `Dot`.
+
+  /// Writes a strip's `scale` and `bias`.
+  void (*combine)(const ColumnFactors& factors, float* scale, float* bias);
 };
 
 struct QuantizeLoops {

@@ -71,10 +71,12 @@ class CodedProduct final : public Kernel {
         out_(codings.out, geometry_.out, work.window.out_sizes),
         out_scale_(codings.out ? codings.out->fixed_scale() : CodeScale{}),
         by_image_(codings.left.value().by_image),
-        block_columns_(even_piece(filters_.outputs, target.caches.l1 / 2 / filters_.depth(), loops_.width)),
+        reads_nibbles_(work.encoding.format == Format::Int4 && geometry_.out_pixels() <= kStreamingRows &&
+                       layout.inputs % kNibbleRun == 0),
+        block_columns_(choose_block_columns(target)),
         group_blocks_(ceil_div(filters_.outputs, block_columns_)),
-        task_floats_(bands_.scratch_floats() + columns_.scratch_floats(block_columns_)),
-        grid_(plan_tasks(target)) {
+        task_floats_(bands_.scratch_floats() + columns_.scratch_floats(block_columns_, reads_nibbles_)),
+        grid_(count_tasks(target), geometry_.out_pixels(), filters_.groups * group_blocks_, block_columns_) {
     if (const Coding& left = codings.left.value(); left.groups() > 1) {
       segments_.clear();
       for (int64_t k = 0; k < filters_.inputs; k += left.group / 4) {
@@ -106,11 +108,23 @@ class CodedProduct final : public Kernel {
   }
 
  private:
-  TaskGrid plan_tasks(Target target) const {
-    const int64_t pixels = geometry_.out_pixels(), blocks = filters_.groups * group_blocks_;
+  int count_tasks(Target target) const {
+    // The weights come from memory, and sharing that wait pays even for a short product, as its results are few.
+    constexpr int64_t kWaitInRows = 96;
     const int64_t dots_per_pixel = filters_.groups * ceil_div(filters_.outputs, loops_.lanes) * (filters_.depth() + 16);
-    const double cycles = static_cast<double>(pixels + 4) * static_cast<double>(dots_per_pixel) / 2;
-    return {task_count(target, pixels * blocks, cycles), pixels, blocks, block_columns_};
+    const double cycles =
+        static_cast<double>(geometry_.out_pixels() + kWaitInRows) * static_cast<double>(dots_per_pixel) / 2;
+    return task_count(target, target.threads, cycles);
+  }
+
+  /// A block stays in L1 while the strips pass over it. One strip reads it once, so then each task has a few long ones.
+  int64_t choose_block_columns(Target target) const {
+    constexpr int64_t kStreamedColumns = 512;
+    if (geometry_.out_pixels() <= kStreamingRows && (reads_nibbles_ || columns_.parts().format != Format::Int4)) {
+      const int64_t tasks = count_tasks(target), blocks = round_up(ceil_div(filters_.outputs, kStreamedColumns), tasks);
+      return round_up(ceil_div(filters_.outputs, blocks), tasks == 1 ? 8 * kPanelColumns : 2 * kPanelColumns);
+    }
+    return even_piece(filters_.outputs, target.caches.l1 / 2 / filters_.depth(), loops_.width);
   }
 
   /// Computes a block of columns for a band. Its strips share the fetching of the next block's weights.
@@ -120,6 +134,7 @@ class CodedProduct final : public Kernel {
     const int64_t columns = lesser(block_columns_, filters_.outputs - first),
                   channel = group * filters_.outputs + first;
     CodedStrip strip;
+    strip.reads_nibbles = reads_nibbles_;
     const float* const panels = columns_.prepare(strip, operands, group, first, columns, scratch);
     strip.segments = segments_.data();
     strip.segment_count = strip.groups > 1 ? 1 : std::ssize(segments_);
@@ -128,9 +143,9 @@ class CodedProduct final : public Kernel {
 
     const int64_t bytes = ceil_div(columns, kPanelColumns) * columns_.parts().panel_floats * int64_t{sizeof(float)};
     const int64_t steps = ceil_div(columns, loops_.width) * filters_.depth();
-    const bool is_last = block + 1 == filters_.groups * group_blocks_;
-    strip.prefetch_step = is_last ? 0 : lesser(ceil_div(bytes, ceil_div(band.pixels(), kTileRows) * steps), 64);
-    auto ahead = reinterpret_cast<uintptr_t>(panels) + (is_last ? 0 : bytes);
+    const bool fetches = band.pixels() > kTileRows && block + 1 < filters_.groups * group_blocks_;
+    strip.prefetch_step = !fetches ? 0 : lesser(ceil_div(bytes, ceil_div(band.pixels(), kTileRows) * steps), 64);
+    auto ahead = reinterpret_cast<uintptr_t>(panels) + (!fetches ? 0 : bytes);
 
     Cursor pixel;
     for (int64_t left = band.pixels(); left > 0; ahead += steps * strip.prefetch_step) {
@@ -166,7 +181,7 @@ class CodedProduct final : public Kernel {
   Segments segments_;
   Rows left_, addend_, out_;
   CodeScale out_scale_;
-  bool by_image_;
+  bool by_image_, reads_nibbles_;
   int64_t block_columns_, group_blocks_;
   int64_t task_floats_;
   TaskGrid grid_;

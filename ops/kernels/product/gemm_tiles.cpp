@@ -76,7 +76,10 @@ class TiledGemm final : public Kernel {
     // Two FMAs issue in a cycle, and with few rows the wait for `b` counts like some four more.
     const double cycles = static_cast<double>(batch * (m + 4)) * static_cast<double>(ceil_div(n, tiles_.lanes)) *
                           static_cast<double>(loops_.depth + 8) / 2;
-    tasks_ = task_count(target, batch * m * n, cycles);
+    // A model with weights of this size has too many for the caches, and a core reads memory at about a float a cycle.
+    const bool streams = work.constant_b && n * loops_.depth > target.caches.l2 / 4;
+    tasks_ =
+        task_count(target, batch * m * n, streams ? std::max(cycles, static_cast<double>(n * loops_.depth)) : cycles);
     block_ = choose_blocking(loops_, panels_, tiles_, target.caches, tasks_);
     row_blocks_ = ceil_div(m, block_.rows);
     column_blocks_ = ceil_div(n, block_.columns);

@@ -87,7 +87,8 @@ TEST(CodedProduct, IsExactOnEveryTile) {
   at::manual_seed(0);
   for_each_dot(kIntegerDots, [](Target target, Dot dot) {
     for (const int64_t rows : {1, 2, 3, 4, 5, 6, 19}) {
-      for (const auto& [depth, group, columns] : {std::array{1, 1, 3}, {37, 37, 117}, {300, 128, 70}, {164, 32, 33}}) {
+      for (const auto& [depth, group, columns] :
+           {std::array{1, 1, 3}, {37, 37, 117}, {300, 128, 70}, {164, 32, 33}, {160, 128, 275}}) {
         const Coding coding{.dot = dot, .width = depth, .group = group};
         check_product(target, coding, Format::Int8, rows, columns, Values::Mixed, Values::Mixed);
         if (depth % 4 == 0) {

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stillrun import _C
 from stillrun._accelerate import libraries
 from stillrun._accelerate.caches import Geometry
 from stillrun._accelerate.calls import NeedsEagerError, Subject, describe, take_apart
 from stillrun._accelerate.graphs import capture, plain_copy
+from stillrun._accelerate.modes import Modes
 from stillrun._accelerate.report import EagerCalls, Graph, Status
 from stillrun._accelerate.shelf import Shelf
 from stillrun._accelerate.weights import Weights
@@ -58,7 +58,7 @@ class Accelerator:
         self.paths: list[str] = state["paths"]
         self.lock = threading.RLock()
         self.eager: Counter[Name] = Counter()
-        self.obstacle: tuple[_C.Watch, str] | None = None
+        self.modes: Modes | None = None
         self._weights: Weights | None = None
 
     @property
@@ -73,15 +73,15 @@ class Accelerator:
             self.failures: dict[Name, str] = {}
             self.geometries: dict[Name, Geometry] = {}
             self.shelf: Shelf | None = None
-            self.obstacle = None
+            self.modes = None
             self._weights = Weights(self.root, self.choices.keep_eager, self.choices.request.keep_float)
             return self._weights
 
     def run(self, path: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.check_modes()
-        if (self._weights or self.weights).have_changed():
-            self.follow_weights()
-        keyword = next((name for name in CACHE_KEYWORDS if libraries.comes_from(kwargs.get(name), "transformers")), None)
+        self.check_module()
+        keyword = next(
+            (name for name in CACHE_KEYWORDS if libraries.comes_from(kwargs.get(name), "transformers")), None
+        )
         if keyword:
             return self.run_with_cache(path, forward, args, kwargs, keyword)
         kind, tensors = take_apart(args, kwargs)
@@ -91,7 +91,9 @@ class Accelerator:
 
         return self.call(self.name_of(path, kind), tensors, make)
 
-    def run_with_cache(self, path: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], keyword: str) -> Any:
+    def run_with_cache(
+        self, path: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], keyword: str
+    ) -> Any:
         from stillrun._accelerate.decoding import CachedCall, CachedSubject
 
         call = CachedCall(args, kwargs, keyword)
@@ -100,32 +102,35 @@ class Accelerator:
             with self.lock:
                 self.open_shelf()
                 if layers not in self.geometries:
-                    self.geometries[layers] = self.attempt(layers, lambda: call.geometry(plain_copy(self.root).get_submodule(path).forward))
+                    self.geometries[layers] = self.attempt(
+                        layers, lambda: call.geometry(plain_copy(self.root).get_submodule(path).forward)
+                    )
         geometry = self.geometries[layers]
         kind, tensors, room = call.take_apart(geometry)
 
         def make() -> Model:
             root = plain_copy(self.root)
-            subject, shapes = CachedSubject(root, path, kind, call.shape, geometry), call.dynamic_shapes(tensors, geometry)
+            subject, shapes = (
+                CachedSubject(root, path, kind, call.shape, geometry),
+                call.dynamic_shapes(tensors, geometry),
+            )
             expected = torch.no_grad()(lambda: call.in_eager(root.get_submodule(path).forward))
             return capture(subject, [tensors], self.weights, self.choices.settings, shapes, expected)
 
         return call.finish(self.call(self.name_of(path, kind, call.shape), tensors, make), room)
 
-    def check_modes(self) -> None:
-        if self.obstacle is None or self.obstacle[0].sees_a_change():
-            self.obstacle = obstacle_in(self.root)
-        if self.obstacle[1]:
-            raise NeedsEagerError(self.obstacle[1])
-        if torch.is_autocast_enabled("cpu"):
-            raise NeedsEagerError("it is under autocast")
-
-    def follow_weights(self) -> None:
-        with self.lock:
-            if self.weights.have_changed():
-                if self.weights.some_are_freed:
-                    self.weights.require_eager("the module has changed, and capturing it again")
-                self.start_over()
+    def check_module(self) -> None:
+        """Starting over is cheap: nothing is captured until a call can use it."""
+        if (self._weights or self.weights).have_changed():
+            with self.lock:
+                if self.weights.have_changed():
+                    if self.weights.some_are_freed:
+                        self.weights.require_eager("the module has changed, and capturing it again")
+                    self.start_over()
+        if not (modes := self.modes) or not modes.are_current():
+            modes = self.modes = Modes(self.root)
+        if modes.obstacle or torch.is_autocast_enabled("cpu"):
+            raise NeedsEagerError(modes.obstacle or "it is under autocast")
 
     def name_of(self, path: str, kind: Any, extra: Any = None) -> Name:
         if (name := self.names.get(key := (path, kind, extra))) is None:
@@ -178,7 +183,9 @@ class Accelerator:
     def add(self, name: Name, tensors: list[Tensor], make: Callable[[], Model]) -> Graph:
         if sum(map(len, self.graphs.values())) >= MOST_GRAPHS:
             raise NeedsEagerError(f"it has {MOST_GRAPHS} graphs already, one for each constant argument or fixed size")
-        return self.keep(name, self.attempt(name, make), [(str(x.dtype).removeprefix("torch."), list(x.shape)) for x in tensors])
+        return self.keep(
+            name, self.attempt(name, make), [(str(x.dtype).removeprefix("torch."), list(x.shape)) for x in tensors]
+        )
 
     def keep(self, name: Name, model: Model, examples: Any, saves: bool = True) -> Graph:
         graph = Graph(type(self.root.get_submodule(name[0])).__name__, name[1], model, examples)
@@ -233,19 +240,10 @@ class Accelerator:
 
     def status(self) -> Status:
         with self.lock:
-            eager = [EagerCalls(type(self.root.get_submodule(path)).__name__, why, n) for (path, why), n in self.eager.items()]
-            return Status([graph for graphs in self.graphs.values() for graph in graphs] if self._weights else [], eager)
-
-
-def obstacle_in(root: nn.Module) -> tuple[_C.Watch, str]:
-    """Why no call can run on a graph now, or nothing. The answer holds until the watch sees a change."""
-    modules = dict(root.named_modules())
-    hooks = {path: (module._forward_hooks, module._forward_pre_hooks) for path, module in modules.items() if path}
-    dicts = [*(part for pair in hooks.values() for part in pair), *(module._modules for module in modules.values())]
-    watch = _C.Watch(dicts, [(vars(module), "training") for module in modules.values()], [])
-    if any(module.training for module in modules.values()):
-        return watch, "it is in training mode. Call .eval() on it"
-    for path, pair in hooks.items():
-        if any(not libraries.is_own_hook(hook) for part in pair for hook in part.values()):
-            return watch, f"its submodule '{path}' has a hook, which a graph would not call"
-    return watch, ""
+            eager = [
+                EagerCalls(type(self.root.get_submodule(path)).__name__, why, n)
+                for (path, why), n in self.eager.items()
+            ]
+            return Status(
+                [graph for graphs in self.graphs.values() for graph in graphs] if self._weights else [], eager
+            )

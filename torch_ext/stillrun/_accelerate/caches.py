@@ -108,7 +108,8 @@ class Room:
     def advance(self, cache: Any, new: int) -> None:
         """After a graph has written so many positions."""
         before, self.length = self.length, self.length + new
-        self.views = self.geometry.parts([buffer.narrow(3, 0, self.length) for buffer in self.buffers])
+        with torch._C._AutoDispatchBelowADInplaceOrView():  # Autograd's record of a view costs more than the view.
+            self.views = self.geometry.parts([buffer.narrow(3, 0, self.length) for buffer in self.buffers])
         while len(cache.layers) < len(self.geometry.layers):
             cache.layers.append(cache.layer_class_to_replicate())
         for place, index in enumerate(self.geometry.filled):

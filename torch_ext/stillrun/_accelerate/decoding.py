@@ -82,7 +82,9 @@ class CachedCall:
     def in_eager(self, forward: Callable[..., Any]) -> Any:
         """What the graph must give. The cache stays as it is."""
         cache = twin_of(self.cache)
-        return with_cache(forward(*self.args, **self.kwargs | {self.shape.keyword: cache}), marker(), lambda x: x is cache)
+        return with_cache(
+            forward(*self.args, **self.kwargs | {self.shape.keyword: cache}), marker(), lambda x: x is cache
+        )
 
     def finish(self, results: Any, room: Room) -> Any:
         result, crossed = results
@@ -131,14 +133,17 @@ def with_cache(result: Any, cache: Any, stands_for_it: Callable[[Any], bool]) ->
 class BufferLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
     """What the model sees while it is exported: all of the capacity, and a length that is a tensor."""
 
-    def __init__(self, keys: Tensor, values: Tensor, length: Tensor, window: int) -> None:
+    def __init__(self, keys: Tensor, values: Tensor, length: Tensor, window: int, places: dict[str, Tensor]) -> None:
+        """The layers share `places`, so that the graph finds those once."""
         super().__init__()
         self.keys, self.values, self.length = keys, values, length
         self.is_initialized, self.is_compileable, self.is_sliding = True, True, window > 0
-        self.sliding_window, self.added = window, 0
+        self.sliding_window, self.added, self.places = window, 0, places
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        places = torch.arange(key_states.shape[2]) + self.get_seq_length()
+        if (sizes := f"{self.added} {key_states.shape[2]}") not in self.places:
+            self.places[sizes] = torch.arange(key_states.shape[2]) + self.get_seq_length()
+        places = self.places[sizes]
         self.added += key_states.shape[2]
         return self.keys.index_copy_(2, places, key_states), self.values.index_copy_(2, places, value_states)
 
@@ -167,14 +172,17 @@ class CachedSubject(Subject):
         if self.shape.crossed is not None:
             cache = cache_utils.EncoderDecoderCache(cache, cross)
         result = self.root.get_submodule(self.path).forward(*call.args, **call.kwargs, **{self.shape.keyword: cache})
-        made = [] if self.shape.crossed else [part.contiguous() for one in cross.layers for part in (one.keys, one.values)]
+        made = (
+            [] if self.shape.crossed else [part.contiguous() for one in cross.layers for part in (one.keys, one.values)]
+        )
         return with_cache(result, marker(), lambda value: value is cache), tuple(made)
 
     def own_cache(self, tensors: Iterator[Tensor]) -> Any:
         length, buffers = next(tensors), [next(tensors) for _ in self.geometry.forms]
         parts = (buffers[buffer][row] for buffer, row in self.geometry.places)
         cache = cache_utils.DynamicCache()
+        places: dict[str, Tensor] = {}
         for kind, window, forms in self.geometry.layers:
             empty = getattr(cache_utils, kind)(sliding_window=window)
-            cache.layers.append(BufferLayer(next(parts), next(parts), length, window) if forms else empty)
+            cache.layers.append(BufferLayer(next(parts), next(parts), length, window, places) if forms else empty)
         return cache

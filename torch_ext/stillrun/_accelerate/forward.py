@@ -64,4 +64,8 @@ def is_being_traced() -> bool:
     """By this thread. A tracer wants to see the module's own operators."""
     if torch.compiler.is_dynamo_compiling():
         return True
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active())
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or torch._C._are_functorch_transforms_active()
+    )

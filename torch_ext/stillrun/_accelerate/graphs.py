@@ -54,7 +54,10 @@ def capture(
     if precision == "float32":
         return model
     if calibrates:
-        return reduce(model, Request(precision, calls, [name for name, _ in named_weights(model) if name in weights.as_they_are()]))
+        return reduce(
+            model,
+            Request(precision, calls, [name for name, _ in named_weights(model) if name in weights.as_they_are()]),
+        )
     model = captured.compile(settings, weights.as_they_are())
     report(model, Request(precision, [], []), relative_error(outcome(model, calls[0])["result"], result))
     return model

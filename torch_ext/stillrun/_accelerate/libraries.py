@@ -35,7 +35,9 @@ def pretrained_within(module: nn.Module) -> list[nn.Module]:
 
 
 def is_encoder_decoder(module: nn.Module) -> bool:
-    return comes_from(module, "transformers") and bool(getattr(getattr(module, "config", None), "is_encoder_decoder", 0))
+    return comes_from(module, "transformers") and bool(
+        getattr(getattr(module, "config", None), "is_encoder_decoder", 0)
+    )
 
 
 def entry_paths(root: Any) -> list[str]:

@@ -41,14 +41,20 @@ class Shelf:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             _C.save_programs({json.dumps(label): model._engine for label, model in entries}, str(self.path))
         except (RuntimeError, OSError) as error:
-            warnings.warn(f"stillrun: cannot write to cache_dir, so the next process captures again: {error}", stacklevel=1)
+            warnings.warn(
+                f"stillrun: cannot write to cache_dir, so the next process captures again: {error}", stacklevel=1
+            )
 
 
 def key_of(root: nn.Module, options: Any) -> str:
     modules = list(root.named_modules())
     classes = dict.fromkeys(base for _, module in modules for base in type(module).__mro__)
-    packages = sorted({"stillrun", "torch"} | {base.__module__.partition(".")[0] for base in classes} & {"transformers"})
-    files = dict.fromkeys(source_of(base) for base in classes if base.__module__.partition(".")[0] not in ("torch", "builtins"))
+    packages = sorted(
+        {"stillrun", "torch"} | {base.__module__.partition(".")[0] for base in classes} & {"transformers"}
+    )
+    files = dict.fromkeys(
+        source_of(base) for base in classes if base.__module__.partition(".")[0] not in ("torch", "builtins")
+    )
     checksums: dict[int, Any] = {}
 
     def summary(value: Any) -> Any:
@@ -58,7 +64,10 @@ def key_of(root: nn.Module, options: Any) -> str:
             return checksums[id(value)]
         if hasattr(value, "to_json_string"):  # The configuration of a model of transformers.
             if id(value) not in checksums:
-                checksums[id(value)] = value.to_json_string(use_diff=False), getattr(value, "_attn_implementation", None)
+                checksums[id(value)] = (
+                    value.to_json_string(use_diff=False),
+                    getattr(value, "_attn_implementation", None),
+                )
             return checksums[id(value)]
         if inspect.isroutine(value):
             return getattr(value, "__qualname__", None), getattr(getattr(value, "__code__", None), "co_code", None)
@@ -69,7 +78,10 @@ def key_of(root: nn.Module, options: Any) -> str:
         VERSION,
         [(package, version(package)) for package in packages],
         [code.read_bytes() if isinstance(code, Path) else code for code in files],
-        [(path, type(one).__qualname__, [(k, summary(v)) for k, v in sorted(vars(one).items()) if k not in ignored]) for path, one in modules],
+        [
+            (path, type(one).__qualname__, [(k, summary(v)) for k, v in sorted(vars(one).items()) if k not in ignored])
+            for path, one in modules
+        ],
         [(name, summary(tensor)) for name, tensor in tensors_of(root)],
         pytree.tree_map(summary, options),
     ]

@@ -31,7 +31,12 @@ ADVICE = (
 
 
 def capture_module(
-    module: nn.Module, example: Call, dynamic_shapes: Any, settings: dict[str, str], packed: Mapping[str, Tensor] | None = None, checks: bool = True
+    module: nn.Module,
+    example: Call,
+    dynamic_shapes: Any,
+    settings: dict[str, str],
+    packed: Mapping[str, Tensor] | None = None,
+    checks: bool = True,
 ) -> "Capture":
     """`packed` is as for `Builder`. Without `checks`, the module itself never runs."""
     with stages() as announce, tracing(), caches_as_pytrees(), _disable_current_modes():
@@ -61,7 +66,14 @@ class Capture:
     model: Model  # of all the exports so far
     conventions: Conventions
 
-    def __init__(self, module: nn.Module, settings: dict[str, str], announce: Callable[[str], None], packed: Mapping[str, Tensor] | None, checks: bool) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        settings: dict[str, str],
+        announce: Callable[[str], None],
+        packed: Mapping[str, Tensor] | None,
+        checks: bool,
+    ) -> None:
         self.packed, self.checks = packed, checks
         self.module, self.settings, self.announce = module, settings, announce
         self.tries = 0

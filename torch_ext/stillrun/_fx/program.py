@@ -29,7 +29,11 @@ from stillrun._tracing import tracing
 
 
 def compile_exports(
-    exports: Sequence["Export"], settings: dict[str, str], conventions: Conventions | None = None, exact: bool = False, packed: Mapping[str, torch.Tensor] | None = None
+    exports: Sequence["Export"],
+    settings: dict[str, str],
+    conventions: Conventions | None = None,
+    exact: bool = False,
+    packed: Mapping[str, torch.Tensor] | None = None,
 ) -> Model:
     """They are of one module, for different sizes. A call takes the first that fits.
 

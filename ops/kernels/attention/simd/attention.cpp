@@ -103,7 +103,48 @@ KeyRange seen_keys(const Masks& masks, int64_t queries, int64_t keys) {
   return {first, lesser(last + kLanes, keys)};
 }
 
-constexpr AttentionLoops kLoops{weigh, finish, seen_keys};
+template <int First>
+constexpr int every_other(int lane) {
+  return First + 2 * lane;
+}
+
+/// Lane `i` is the sum of the lanes of `x[i]`.
+template <int Count = kLanes>
+STILLRUN_INLINE Vec sum_each(const Vec* x) {
+  if constexpr (Count == 1) {
+    return *x;
+  } else {
+    const Vec a = sum_each<Count / 2>(x), b = sum_each<Count / 2>(x + Count / 2);
+    return shuffle<every_other<0>>(a, b) + shuffle<every_other<1>>(a, b);
+  }
+}
+
+void score(const Matrix& queries, const Matrix& keys, const Matrix& values, const Scores& scores) {
+  for (int64_t first = 0; first < keys.rows; first += kLanes) {
+    const int64_t count = lesser(kLanes, keys.rows - first);
+    const float* rows[kLanes];
+    for (int64_t i = 0; i < kLanes; ++i) {
+      const int64_t key = first + lesser(i, count - 1);
+      rows[i] = keys.data + key * keys.row_stride;
+      for (int64_t k = 0; k < values.columns; k += kLineFloats) {
+        __builtin_prefetch(values.data + key * values.row_stride + k, 0, 2);
+      }
+    }
+    for (int64_t query = 0; query < queries.rows; ++query) {
+      Vec sums[kLanes] = {};
+      for (int64_t k = 0; k < keys.columns; k += kLanes) {
+        const Vec q = load_up_to(queries.data + query * queries.row_stride + k, keys.columns - k);
+        STILLRUN_UNROLL
+        for (int i = 0; i < kLanes; ++i) {
+          sums[i] = fma(q, load_up_to(rows[i] + k, keys.columns - k), sums[i]);
+        }
+      }
+      store(scores.data + query * scores.stride + first, sum_each(sums));
+    }
+  }
+}
+
+constexpr AttentionLoops kLoops{weigh, finish, seen_keys, score};
 
 }  // namespace
 }  // namespace STILLRUN_ISA

@@ -1,5 +1,6 @@
 #include "ops/kernels/coded/simd/dots.h"
 #include "ops/kernels/coded/simd/encode.h"
+#include "ops/kernels/formats/simd/nibbles.h"
 #include "ops/kernels/product/simd/finish.h"
 
 namespace stillrun::kernels {
@@ -9,7 +10,7 @@ namespace {
 constexpr int kPanel = kPanelColumns;
 
 constexpr int widest_coded(int rows) {
-  return lesser(widest(rows), 4);
+  return lesser(widest(rows), rows <= kStreamingRows ? 8 : 4);
 }
 
 template <int Rows, int Vectors>
@@ -18,6 +19,13 @@ using Tile = Vec[Rows][Vectors];
 /// Of vector `v` of a tile, from its first.
 constexpr int64_t offset_of(int v, int64_t panel_stride) {
   return v * kLanes / kPanel * panel_stride + v * kLanes % kPanel;
+}
+
+/// From a place in a panel that a tile streams, to what it will need in a while: at the end, the next tile's panel.
+template <int Vectors>
+STILLRUN_INLINE int64_t stream_ahead(int64_t place, int64_t panel_stride) {
+  constexpr int64_t kDistance = 2 * kNibbleBlockLines * kPanel;
+  return kDistance + (place + kDistance < panel_stride ? 0 : (ceil_div(Vectors * kLanes, kPanel) - 1) * panel_stride);
 }
 
 template <Dot kDot, int Rows, int Vectors>
@@ -32,8 +40,16 @@ STILLRUN_INLINE void add_segment(Ints (&sums)[Rows][Vectors], const CodedStrip& 
   b += segment.b_offset;
   int64_t k = -segment.depth;
   do {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-    ahead += ahead_step;
+    if constexpr (Rows > kStreamingRows) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+      ahead += ahead_step;
+    } else {
+      const int64_t distance = stream_ahead<Vectors>(segment.b_offset + (segment.depth + k) * kPanel, panel_stride);
+      STILLRUN_UNROLL
+      for (int v = 0; v < Vectors; v += kPanel / kLanes) {
+        __builtin_prefetch(b + offset_of(v, panel_stride) + distance, 0, 2);
+      }
+    }
     Words weights[Vectors];
     STILLRUN_UNROLL
     for (int v = 0; v < Vectors; ++v) {
@@ -44,6 +60,39 @@ STILLRUN_INLINE void add_segment(Ints (&sums)[Rows][Vectors], const CodedStrip& 
     });
     b += kPanel;
   } while (++k != 0);
+}
+
+template <Dot kDot, int Rows, int Vectors>
+STILLRUN_INLINE void add_nibbles(Ints (&sums)[Rows][Vectors], const CodedStrip& strip, const Segment& segment,
+                                 const float* b) {
+  constexpr int kRunWords = kNibbleRun / 4;
+  uint64_t run = static_cast<uint64_t>(segment.b_offset) / kPanel / kRunWords;
+  for (int64_t k = segment.a_offset; k < segment.a_offset + segment.depth; k += kRunWords, ++run) {
+    const auto start = static_cast<int64_t>(run / 2 * kNibbleBlockLines * kPanel);
+    const int64_t ahead =
+        stream_ahead<Vectors>(start, strip.panel_stride) + static_cast<int64_t>(run % 2) * kRunLines * kPanel;
+    STILLRUN_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const float* block = b + offset_of(v, strip.panel_stride) + start;
+      STILLRUN_UNROLL
+      for (int line = 0; line <= kRunLines; ++line) {
+        if (v * kLanes % kPanel == 0) {
+          __builtin_prefetch(block + ahead + line * kPanel, 0, 2);
+        }
+      }
+      const Run grid = Run::of(block, run % 2);
+      STILLRUN_UNROLL
+      for (int line = 0; line < kRunLines; ++line) {
+        const Words nibbles = load_words(block + (1 + run % 2 * kRunLines + line) * kPanel);
+        const Words first = grid.bytes(nibbles), second = grid.bytes(nibbles >> 4);
+        STILLRUN_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+          add_dot<kDot>(sums[row][v], splat_word(strip.a[row] + k + 2 * line), first);
+          add_dot<kDot>(sums[row][v], splat_word(strip.a[row] + k + 2 * line + 1), second);
+        }
+      }
+    }
+  }
 }
 
 /// The integer sums of a group take all the registers, so the totals over the groups wait in memory.
@@ -65,8 +114,15 @@ template <Dot kDot, int Rows, int Vectors>
       for_each_register<Rows, Vectors>([&](int row, int v) { sums[row][v] = Ints{}; });
     }
     const Segment* const end = segment + strip.segment_count;
+    const float* const b = strip.b + panel * strip.panel_stride + lane;
     do {
-      add_segment<kDot>(sums, strip, *segment, strip.b + panel * strip.panel_stride + lane, ahead);
+      if constexpr (Rows <= kStreamingRows && kDot != Dot::BFloat16) {
+        if (strip.reads_nibbles) {
+          add_nibbles<kDot>(sums, strip, *segment, b);
+          continue;
+        }
+      }
+      add_segment<kDot>(sums, strip, *segment, b, ahead);
     } while (++segment != end);
 
     const auto scale = [&](int row) __attribute__((always_inline)) {
@@ -195,10 +251,23 @@ constexpr CodedLoops::ByRows kByRows{{nullptr, multiply<kDot, 1>, multiply<kDot,
                                       multiply<kDot, 4>, multiply<kDot, 5>, multiply<kDot, 6>},
                                      kHasDot<kDot>};
 
+void combine(const ColumnFactors& factors, float* scale, float* bias) {
+  for (int64_t column = 0; column < factors.columns; column += kLanes) {
+    const int64_t left = factors.columns - column;
+    const Vec factor = factors.alpha * (factors.scale != nullptr ? load_up_to(factors.scale + column, left) : splat(1));
+    const Vec term = factors.bias != nullptr ? load_up_to(factors.bias + column, left) : Vec{};
+    const float* own =
+        factors.scales == nullptr ? nullptr : factors.scales + column / kPanel * factors.panel_stride + column % kPanel;
+    store(scale + column, own != nullptr ? factor * load(own) : factor);
+    store(bias + column, own != nullptr ? fma(factor, load(own + kPanel), term) : term);
+  }
+}
+
 constexpr CodedLoops kLoops{
     .lanes = kLanes,
     .width = greater(widest_coded(kTileRows) * kLanes, kPanel),
     .dots = {kByRows<Dot::Widened>, kByRows<Dot::SevenBits>, kByRows<Dot::Vnni>, kByRows<Dot::BFloat16>},
+    .combine = combine,
 };
 
 }  // namespace

@@ -14,28 +14,28 @@ STILLRUN_INLINE void store_codes(uint8_t* to, Vec x, Vec top, int64_t count) {
 /// The same for whole vectors. x86 packs several at once, which also takes what is below 0 to 0.
 template <int Vectors>
 STILLRUN_INLINE void store_codes(uint8_t* to, const Vec (&x)[Vectors], Vec top) {
+  int v = 0;
 #if defined(STILLRUN_NATIVE_AVX512)
-  if constexpr (Vectors == 4) {
-    const auto rounded = [&](int v) { return _mm512_maskz_cvtps_epi32(0xffff, at_most(x[v], top)); };
+  STILLRUN_UNROLL
+  for (; Vectors - v >= 4; v += 4) {
+    const auto rounded = [&](int i) { return _mm512_maskz_cvtps_epi32(0xffff, at_most(x[v + i], top)); };
     const __m512i bytes =
         _mm512_packus_epi16(_mm512_packs_epi32(rounded(0), rounded(1)), _mm512_packs_epi32(rounded(2), rounded(3)));
     const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    return _mm512_storeu_si512(to, _mm512_maskz_permutexvar_epi32(0xffff, order, bytes));
+    _mm512_storeu_si512(to + v * kLanes, _mm512_maskz_permutexvar_epi32(0xffff, order, bytes));
   }
 #elif defined(STILLRUN_NATIVE_AVX2)
-  if constexpr (Vectors % 2 == 0) {
-    for (int v = 0; v < Vectors; v += 2) {
-      const auto rounded = [&](int i) { return _mm256_cvtps_epi32(at_most(x[v + i], top)); };
-      const __m256i shorts = _mm256_packs_epi32(rounded(0), rounded(1));
-      const __m256i bytes = _mm256_packus_epi16(shorts, shorts);
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(to + v * kLanes),
-                       _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
-    }
-    return;
+  STILLRUN_UNROLL
+  for (; Vectors - v >= 2; v += 2) {
+    const auto rounded = [&](int i) { return _mm256_cvtps_epi32(at_most(x[v + i], top)); };
+    const __m256i shorts = _mm256_packs_epi32(rounded(0), rounded(1));
+    const __m256i bytes = _mm256_packus_epi16(shorts, shorts);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + v * kLanes),
+                     _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
   }
 #endif
   STILLRUN_UNROLL
-  for (int v = 0; v < Vectors; ++v) {
+  for (; v < Vectors; ++v) {
     store_codes(to + v * kLanes, x[v], top, kLanes);
   }
 }

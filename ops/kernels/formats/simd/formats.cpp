@@ -1,5 +1,5 @@
 #include "ops/kernels/formats/format_loops.h"
-#include "ops/kernels/simd/words.h"
+#include "ops/kernels/formats/simd/nibbles.h"
 
 namespace stillrun::kernels {
 namespace STILLRUN_ISA {
@@ -25,22 +25,6 @@ void widen_halves(const float* panel, const PanelParts& /*parts*/, int64_t begin
     });
   }
 }
-
-/// The step and the base of a run of nibbles, repeated across each word.
-struct Run {
-  Words step, base;
-
-  STILLRUN_INLINE static Run of(const float* block, int64_t index) {
-    const Words pair = load_words(block) >> (index == 0 ? 0 : 16);
-    return {(pair & 0xff) * 0x00010001, (pair >> 8 & 0xff) * 0x01010101};
-  }
-
-  /// A nibble times a step stays within its byte, so two can share a multiplication.
-  STILLRUN_INLINE Words bytes(Words low_nibbles) const {
-    using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));
-    return as<Words>(as<Bytes>(as<Pairs>(low_nibbles & 0x0f0f0f0f) * as<Pairs>(step)) + as<Bytes>(base));
-  }
-};
 
 STILLRUN_INLINE void widen_bytes(Words bytes, Vec scale, float* to) {
   STILLRUN_UNROLL
@@ -74,7 +58,6 @@ void widen_integers(const float* panel, const PanelParts& parts, int64_t begin, 
 }
 
 void expand_nibbles(const float* panel, int64_t blocks, float* to) {
-  constexpr int kRunLines = kNibbleRun / kDepthUnit;
   for (; blocks > 0; --blocks, panel += kNibbleBlockLines * kPanel, to += kNibbleBlock / 4 * kPanel) {
     for_each_vector_of_line([&](int lane) {
       const Run runs[] = {Run::of(panel + lane, 0), Run::of(panel + lane, 1)};

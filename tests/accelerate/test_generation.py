@@ -1,0 +1,158 @@
+"""Each way of decoding gives eager's tokens, through the library's own `generate`."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+import stillrun
+from generators import CONFIGS, make, prompt
+from stillrun._accelerate.sampling import TopP
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
+def pair(request):
+    torch.manual_seed(0)
+    model = make(request.param)
+    return stillrun.accelerate(copy.deepcopy(model), strict=True), model
+
+
+def assert_same(pair, tokens, **options):
+    results = []
+    for model in pair:
+        torch.manual_seed(1)
+        results.append(
+            model.generate(
+                tokens,
+                **{"max_new_tokens": 14, "output_logits": True, "return_dict_in_generate": True}
+                | copy.deepcopy(options),
+            )
+        )
+    assert torch.equal(results[0].sequences, results[1].sequences)
+    torch.testing.assert_close(results[0].logits, results[1].logits, atol=1e-3, rtol=1e-3)
+    return results
+
+
+class After(transformers.StoppingCriteria):
+    def __call__(self, input_ids, scores, **_):
+        return torch.full([len(input_ids)], input_ids.shape[1] >= 11)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"do_sample": True, "top_k": 0, "top_p": 0.8, "temperature": 1.5},
+        {"num_beams": 3},
+        {"prompt_lookup_num_tokens": 4},
+        {"stopping_criteria": [After()]},
+    ],
+    ids=lambda options: next(iter(options), "greedy"),
+)
+def test_ways_of_decoding(pair, options):
+    for length in (9, 4):
+        assert_same(pair, prompt(1, length, tokens=4), **options)
+    assert not any(graph.explain().fallback_ops for graph in stillrun.status(pair[0]).graphs)
+
+
+def test_a_batch_padded_on_the_left(pair):
+    mask = (torch.arange(8) >= torch.tensor([[0], [5], [2]])).long()
+    assert_same(pair, prompt(3, 8) * mask, attention_mask=mask)
+
+
+def test_a_streamer_gets_each_token(pair):
+    class Streamer(list):
+        def put(self, tokens):
+            self.extend(tokens.flatten().tolist())
+
+        def end(self):
+            pass
+
+    assert pair[0].generate(prompt(1, 5), max_new_tokens=6, streamer=(streamer := Streamer()))[0].tolist() == streamer
+
+
+def test_one_plan_serves_every_position_until_the_cache_doubles(pair):
+    def counts():
+        graphs = stillrun.status(pair[0]).graphs
+        return len(graphs), sum(graph.model.stats().plan_misses for graph in graphs)
+
+    assert_same(pair, prompt(1, 12), max_new_tokens=3)
+    before = counts()
+    assert_same(pair, prompt(1, 12), max_new_tokens=200)
+    assert counts() == before
+    assert_same(pair, prompt(1, 12), max_new_tokens=300)
+    assert counts() == (before[0], before[1] + 1)
+
+
+def test_the_next_turn_continues_from_the_returned_cache(pair):
+    if pair[1].config.is_encoder_decoder:
+        pytest.skip("it has no turns")
+    ours, theirs = assert_same(pair, prompt(1, 10))
+    for mine, other in zip(ours.cache.layers, theirs.cache.layers, strict=True):
+        torch.testing.assert_close((mine.keys, mine.values), (other.keys, other.values), atol=1e-4, rtol=1e-4)
+    tokens = torch.cat([ours.sequences, prompt(1, 5)], 1)
+    expected = pair[1].generate(tokens, max_new_tokens=8)
+    held = ours.cache.layers[0].keys
+    before = held.clone()
+    copies = [copy.deepcopy(ours.cache), pickle.loads(pickle.dumps(ours.cache)), theirs.cache]
+    for model, cache in zip([pair[1], *[pair[0]] * 3], [*copies, ours.cache], strict=True):
+        assert torch.equal(model.generate(tokens, cache=cache, max_new_tokens=8), expected)
+    assert torch.equal(held, before)
+
+
+def test_cropping_leaves_the_keys_that_a_caller_holds():
+    fast = stillrun.accelerate(make("gpt2"), strict=True)
+    cache = fast.generate(prompt(1, 10), max_new_tokens=2, return_dict_in_generate=True).cache
+    held = cache.layers[0].keys
+    before = held.clone()
+    cache.crop(-6)
+    fast.generate(prompt(1, 9), cache=cache, max_new_tokens=4)
+    assert torch.equal(held, before)
+
+
+def test_threads_generate_at_once_from_the_first_call():
+    model, prompts = make("llama"), [prompt(1 + i % 2, 3 + i) for i in range(8)]
+    expected = [model.generate(tokens, max_new_tokens=30) for tokens in prompts]
+    stillrun.accelerate(model, strict=True)
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(list(pool.map(lambda x: model.generate(x, max_new_tokens=30), prompts)), expected)
+
+
+def test_another_kind_of_cache_runs_in_eager():
+    model, tokens = make("llama"), prompt(1, 5)
+    expected = model.generate(tokens, max_new_tokens=5)
+    with pytest.warns(UserWarning, match="its cache is a StaticCache"):
+        assert torch.equal(
+            stillrun.accelerate(model).generate(tokens, max_new_tokens=5, cache_implementation="static"), expected
+        )
+
+
+def test_shared_heads_are_not_copied_and_save_pretrained_works(tmp_path):
+    fast = stillrun.accelerate(make("llama"), strict=True)
+    expected = fast.generate(tokens := prompt(1, 5), max_new_tokens=3)
+    for graph in stillrun.status(fast).graphs:
+        keys = [step.inputs[1] for step in graph.explain().steps if step.kernel == "attention"]
+        assert keys == ["float32[1, 2, 256, 12]"] * 2
+    fast.save_pretrained(tmp_path)
+    assert torch.equal(type(fast).from_pretrained(tmp_path).generate(tokens, max_new_tokens=3), expected)
+
+
+@pytest.mark.parametrize("least", [1, 40])
+@pytest.mark.parametrize("top_p", [0.0, 0.3, 0.9, 0.999, 1.0])
+def test_top_p_keeps_the_tokens_that_the_library_keeps(top_p, least):
+    scores = torch.randn(6, 500, dtype=torch.float64) * torch.tensor([[0.01], [1], [1], [3], [3], [20]])
+    scores[2, 100:] = -torch.inf
+    expected = transformers.TopPLogitsWarper(top_p, min_tokens_to_keep=least)(None, scores)
+    for row in range(6):
+        torch.testing.assert_close(
+            TopP(top_p, min_tokens_to_keep=least)(None, scores[row, None])[0].softmax(0), expected[row].softmax(0)
+        )
+
+
+def test_generate_uses_it_until_restore():
+    fast, config = stillrun.accelerate(make("gpt2")), transformers.GenerationConfig(do_sample=True, top_p=0.5)
+    assert TopP in map(type, fast._get_logits_processor(config))
+    assert TopP not in map(type, stillrun.restore(fast)._get_logits_processor(config))
