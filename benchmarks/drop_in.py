@@ -92,7 +92,8 @@ def around_compile(task: Task) -> Any:
     """With the model of `compile` for its `forward`, made on the arguments of its first call."""
     obj = copy.deepcopy(task.obj)
     (model,) = models_in(obj)
-    plain, made = copy.deepcopy(model), []
+    plain = copy.deepcopy(model)
+    made: list[stillrun.Model] = []
 
     @functools.wraps(model.forward)
     def forward(*args: Any, **kwargs: Any) -> Any:

@@ -95,7 +95,7 @@ EnginePtr load_engine(const std::shared_ptr<Input>& input, const Settings& setti
 }
 
 std::map<std::string, EnginePtr> load_programs(const std::filesystem::path& path) {
-  const Archive archive = read_archive(Input::of_file(path), {.verify = true});
+  const Archive archive = read_programs(Input::of_file(path), {.verify = true});
   std::map<std::string, EnginePtr> engines;
   for (const auto& [name, entry] : archive.programs) {
     engines[name] = make_engine(entry.program, {}, entry.options);
@@ -191,6 +191,9 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("verify_every_pass", &stillrun::verify_every_pass);
   module.def("borrow", stillrun::translated(stillrun::borrow));
+  module.def("bytes_of", [](const at::Tensor& dense) {
+    return py::memoryview::from_memory(dense.const_data_ptr(), static_cast<int64_t>(dense.nbytes()));
+  });
   module.def("with_generator", [](const at::Generator& generator, const py::function& function) {
     const stillrun::PrivateGenerator scope(generator);
     return function();

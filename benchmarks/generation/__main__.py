@@ -126,9 +126,8 @@ def report(runners: dict[str, Runner], precisions: Sequence[str], rounds: int) -
         [name, *speeds[name], speeds[name][1] * one.weight_bytes / 1e9, divergence(one.logits, runners["eager"].logits)]
         for name, one in runners.items()
     ]
-    print(
-        f"\n{machine.cpu_name()}, {torch.get_num_threads()} thread(s), which sum memory at {bandwidth() / 1e9:.1f} GB/s\n"
-    )
+    threads = f"{torch.get_num_threads()} thread(s)"
+    print(f"\n{machine.cpu_name()}, {threads}, which sum memory at {bandwidth() / 1e9:.1f} GB/s\n")
     print(tabulate(rows, ["runner", "prompt, tokens/s", "decode", "weights, GB/s", "divergence"], floatfmt=".3g"), "\n")
     for name in precisions:
         peers = [speed for peer, speed in speeds.items() if peer.startswith(f"llama.cpp {FORMS[name][0]}")]

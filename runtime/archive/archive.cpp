@@ -93,7 +93,7 @@ bool needs_format_2(const Engine& engine, const SaveOptions& options) {
 
 }  // namespace
 
-Archive read_archive(const std::shared_ptr<Input>& input, const LoadOptions& options) {
+Archive read_programs(const std::shared_ptr<Input>& input, const LoadOptions& options) {
   const OwnModes modes;
   const auto zip = reading(*input, kTruncated, [&] { return std::make_unique<Zip>(input); });
   const std::string version = reading(*input, kDamaged, [&] {
@@ -113,6 +113,13 @@ Archive read_archive(const std::shared_ptr<Input>& input, const LoadOptions& opt
   return reading(*input, "", [&] { return read_format_1(input, *zip); });
 }
 
+Archive read_archive(const std::shared_ptr<Input>& input, const LoadOptions& options) {
+  Archive archive = read_programs(input, options);
+  TORCH_CHECK(archive.programs.contains(Archive::kMain), "stillrun: cannot load ", input->name(),
+              ": there is no main program. It is damaged, or it is an entry of a cache_dir");
+  return archive;
+}
+
 std::string archive_bytes(const Engine& engine, const SaveOptions& options) {
   return bytes_of(engine, needs_format_2(engine, options));
 }
@@ -129,7 +136,8 @@ void write_archive(const Engine& engine, const std::filesystem::path& path, cons
 
 void write_archive(const std::map<std::string, const Engine*>& programs, const std::filesystem::path& path) {
   Draft draft(path);
-  write_to([&](std::string_view part) { draft.write(part); }, [&](const Write& write) { write_packed(programs, write); });
+  write_to([&](std::string_view part) { draft.write(part); },
+           [&](const Write& write) { write_packed(programs, write); });
   draft.commit();
 }
 

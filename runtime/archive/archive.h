@@ -26,16 +26,16 @@ struct Archive {
   /// The name of the program that `load` opens.
   static constexpr const char* kMain = "main";
 
-  const Entry& main() const {
-    TORCH_CHECK(programs.contains(kMain), "stillrun: the file has no main program. It may be one of a cache_dir");
-    return programs.at(kMain);
-  }
+  const Entry& main() const { return programs.at(kMain); }
 
   std::map<std::string, Entry> programs;
   std::vector<std::shared_ptr<Weight>> weights;  ///< While these last, an engine takes them with no copy.
 };
 
 Archive read_archive(const std::shared_ptr<Input>& input, const LoadOptions& options = {});
+
+/// The same for a file that need have no main program.
+Archive read_programs(const std::shared_ptr<Input>& input, const LoadOptions& options);
 
 std::string archive_bytes(const Engine& engine, const SaveOptions& options = {});
 

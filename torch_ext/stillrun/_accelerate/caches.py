@@ -26,7 +26,7 @@ class Layer(NamedTuple):
 
 
 class Geometry:
-    """What a filled cache holds. All that has one form lies in one buffer, over [part, batch, head, position, depth]."""
+    """What a filled cache holds. All of one form lies in one buffer, over [part, batch, head, position, depth]."""
 
     def __init__(self, layers: Any) -> None:
         self.layers = [Layer(kind, window, tuple(map(tuple, forms))) for kind, window, forms in layers]

@@ -59,7 +59,8 @@ def take_apart(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Kind, list[
         leaves, spec = pytree.tree_flatten(value)
         return Nest(spec, tuple(map(leaf, leaves)))
 
-    return tuple([(place, part(value)) for place, value in (*enumerate(args), *kwargs.items())]), tensors
+    arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    return tuple([(place, part(value)) for place, value in arguments]), tensors
 
 
 def put_together(kind: Kind, tensors: Iterator[Tensor]) -> Call:

@@ -99,11 +99,11 @@ class CachedCall:
 
 def halves_of(cache: Any) -> tuple[Any, Any]:
     is_pair = type(cache) is cache_utils.EncoderDecoderCache
-    own, cross = (cache.self_attention_cache, cache.cross_attention_cache) if is_pair else (cache, None)
-    for half in (own, cross) if is_pair else (own,):
+    halves = [cache.self_attention_cache, cache.cross_attention_cache] if is_pair else [cache]
+    for half in halves:
         if type(half) is not cache_utils.DynamicCache or half.offloading:
             raise NeedsEagerError(f"its cache is a {type(half).__name__}, and not a plain DynamicCache")
-    return own, cross
+    return halves[0], halves[1] if is_pair else None
 
 
 def twin_of(cache: Any) -> Any:

@@ -34,7 +34,7 @@ def capture(
     expected: Callable[[], Any] | None = None,
     calibrates: bool = False,
 ) -> Model:
-    """On the first example. `expected` gives the first part of the result, if the subject's own run would prove little."""
+    """On the first example. `expected` gives the result's first part, if the subject's own run would prove little."""
     from stillrun._capture import capture_module  # here, since it takes seconds to import
 
     calls = [Call((tuple(tensors),), {}) for tensors in examples]

@@ -101,5 +101,5 @@ def checksum(tensor: Tensor) -> Any:
     if hasattr(tensor, "__tensor_flatten__"):
         names, context = tensor.__tensor_flatten__()
         return [checksum(getattr(tensor, name)) for name in names], context
-    data = memoryview(tensor.detach().to_dense().contiguous().view(-1).view(torch.uint8).numpy())
-    return tensor.dtype, tensor.shape, [zlib.crc32(data[i : i + (1 << 20)]) for i in range(0, len(data), 1 << 20)]
+    data = tensor.detach().to_dense().contiguous().view(-1).view(torch.uint8)
+    return tensor.dtype, tensor.shape, [zlib.crc32(_C.bytes_of(part)) for part in data.split(1 << 20) if len(part)]

@@ -24,7 +24,7 @@ class Freed(Tensor):
 
     @staticmethod
     def __new__(cls, like: Tensor) -> "Freed":
-        return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device="cpu")
+        return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -35,7 +35,7 @@ class Freed(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise RuntimeError(f"stillrun: pickling {FREED}")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"Freed({list(self.shape)}, {self.dtype})"
 
 
