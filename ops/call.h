@@ -15,7 +15,7 @@ struct Call {
   Stack& arguments;
   c10::ArrayRef<bool> used;  ///< Whether anything reads each result.
   bool blas_only = false;
-  bool is_widened = false;  ///< Its tensors were halves. They are float32 now, but for weights that panels hold.
+  bool is_widened = false;  ///< Its tensors were halves. They are float32 now, but for those that kernels widen.
   Stack results;
 
   bool has(std::string_view name) const { return op.schema->argumentIndexWithName(name).has_value(); }
@@ -31,7 +31,7 @@ struct Call {
   /// Declines unless the value is a float32 tensor with elements.
   TensorView floats(const c10::IValue& value) const;
 
-  /// The same for what a kernel reads in panels, which a widened call has in half precision.
+  /// The same for what a kernel reads in panels or as a cache, which a widened call may have in half precision.
   TensorView weight(const c10::IValue& value) const;
 
   /// The same for a constant with one value per channel, or the absent view for None.

@@ -6,13 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 
 import stillrun
 from benchmarks.serving.programs import ENVIRONMENT, FOLDER, ROOT, build
 from benchmarks.workloads import mlp
+from hub import MINILM, SMOLLM, available
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -35,18 +35,17 @@ def test_the_python_api_page_runs(tmp_path):
 
 @pytest.fixture
 def minilm():
-    try:
-        huggingface_hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
-    except OSError as error:
-        pytest.skip(f"Hugging Face is out of reach: {error}")
+    available(MINILM)
 
 
-def test_the_page_on_precision_runs(tmp_path, minilm):
-    (tmp_path / "page.py").write_text("\n".join(blocks("docs/precision.md", "python")))
+@pytest.mark.parametrize("page", ["docs/accelerate.md", "docs/precision.md"])
+def test_the_pages_on_pretrained_models_run(page, tmp_path, minilm):
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
     run_python(tmp_path, "page.py")
 
 
 def test_the_readme_runs(tmp_path, minilm):
+    available(SMOLLM)
     (tmp_path / "page.py").write_text("\n".join(blocks("README.md", "python")))
     run_python(tmp_path, "page.py")
     commands = [shlex.split(line, comments=True) for line in "".join(blocks("README.md", "sh")).splitlines()]

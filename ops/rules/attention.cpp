@@ -20,7 +20,7 @@ void scaled_dot_product_attention(Call& call) {
   require(rank == 3 || rank == 4, "the query has neither 3 nor 4 dimensions");
   require(call["dropout_p"].toDouble() == 0, "dropout_p is not 0");
   const auto heads = [&](size_t index) {
-    const TensorView view = call.builder.unit_along(call.floats(call[index]), -1);
+    const TensorView view = call.builder.unit_along(call.weight(call[index]), -1);
     require(view.rank() == rank, "the query, key and value differ in their number of dimensions");
     return rank == 3 ? view.insert(0) : view;
   };

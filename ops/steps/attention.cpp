@@ -4,12 +4,16 @@
 #include <ostream>
 
 #include "ops/kernels/attention/attention.h"
+#include "ops/steps/pointwise.h"
 
 namespace stillrun::ops {
 
 bool Attention::operands_fit(const Step& step) const {
   if (!step.has_inputs(kFlags + 1) || !std::ranges::all_of(step.views(), [&](const TensorView* view) {
-        return view->rank() == 4 && view->dtype == (view == &step.inputs[kFlags] ? c10::kBool : c10::kFloat);
+        const bool is_cache =
+            (view == &step.inputs[kKey] || view == &step.inputs[kValue]) && c10::isReducedFloatingType(view->dtype);
+        return view->rank() == 4 &&
+               (is_cache || view->dtype == (view == &step.inputs[kFlags] ? c10::kBool : c10::kFloat));
       })) {
     return false;
   }
@@ -52,7 +56,9 @@ kernels::KernelPtr Attention::lower(const Step& step, Lowering& lowering) const 
                                         .has_mask = step.inputs[kMask].present(),
                                         .hiding = step.inputs[kFlags].present() ? std::optional(hiding) : std::nullopt,
                                         .causal = causal,
-                                        .blind_gives_nan = blind_gives_nan},
+                                        .blind_gives_nan = blind_gives_nan,
+                                        .k_element = element_of(key.dtype).value(),
+                                        .v_element = element_of(step.inputs[kValue].dtype).value()},
                      lowering.target);
 }
 

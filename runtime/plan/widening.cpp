@@ -58,7 +58,7 @@ class Widener {
     ops::Stack arguments;
     for (size_t input = 0; input < call_.arguments.size(); ++input) {
       arguments.push_back(DeepCopy([&](const at::Tensor& tensor) {
-        return is_half(tensor) && !is_packed(input, tensor) ? widen(tensor) : tensor;
+        return is_half(tensor) && !kernel_widens(input, tensor) ? widen(tensor) : tensor;
       })(call_[input]));
     }
     const bool gives_floats = call_["dtype"].isInt() && call_["dtype"].toScalarType() == c10::kFloat;
@@ -86,9 +86,12 @@ class Widener {
   bool is_half(const at::Tensor& tensor) const { return tensor.scalar_type() == half_; }
 
  private:
-  /// Kernels read such a weight from its panels.
-  bool is_packed(size_t input, const at::Tensor& tensor) {
+  /// A weight is in panels, and of a cache only the filled part need be widened.
+  bool kernel_widens(size_t input, const at::Tensor& tensor) {
     const ops::Operator& op = call_.op;
+    if (op.name == c10::aten::scaled_dot_product_attention) {
+      return (input == 1 || input == 2) && tensor.numel() > 0 && !builder_.twin_of(tensor);
+    }
     return op.find_panels && builder_.is_constant(tensor) && tensor.numel() > 0 &&
            op.find_panels(*op.schema, call_.arguments, input, tensor);
   }
@@ -150,9 +153,11 @@ std::optional<c10::ScalarType> common_half(const ops::Stack& arguments) {
   return dtypes.size() == 1 && is_half(*dtypes.begin()) ? std::optional(*dtypes.begin()) : std::nullopt;
 }
 
+/// Of a call that writes to its first argument, only that counts.
 bool has_a_twin(ops::Call& call) {
   bool found = false;
-  for (const c10::IValue& argument : call.arguments) {
+  for (const c10::IValue& argument :
+       c10::ArrayRef(call.arguments).slice(0, call.op.access[0].written ? 1 : call.arguments.size())) {
     for_each_tensor(argument, [&](const at::Tensor& tensor) { found = found || call.builder.twin_of(tensor); });
   }
   return found;

@@ -9,7 +9,8 @@ import torch
 import transformers
 
 import stillrun
-from generators import CONFIGS, make, prompt
+from generators import CONFIGS, TOKENS, make, prompt
+from narrow import error
 from stillrun._accelerate.sampling import TopP
 
 
@@ -119,6 +120,32 @@ def test_threads_generate_at_once_from_the_first_call():
     stillrun.accelerate(model, strict=True)
     with ThreadPoolExecutor(4) as pool:
         torch.testing.assert_close(list(pool.map(lambda x: model.generate(x, max_new_tokens=30), prompts)), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_half_precision_cache_is_read_where_it_lies(dtype):
+    model, tokens = make("llama").to(dtype), prompt(2, 150)
+    exact = copy.deepcopy(model).float()(tokens).logits.detach()
+    fast = stillrun.accelerate(copy.deepcopy(model), strict=True)
+
+    @torch.no_grad()
+    def logits(one):
+        cache = transformers.DynamicCache()
+        return torch.cat([one(part, cache=cache).logits for part in tokens.split([131, 1, 3, 14, 1], 1)], 1)
+
+    assert error(logits(fast), exact) <= error(logits(model), exact)
+    for graph in stillrun.status(fast).graphs:
+        keys = [step.inputs[1] for step in graph.explain().steps if step.kernel == "attention"]
+        assert keys == [f"{str(dtype).removeprefix('torch.')}[2, 2, 256, 12]"] * 2
+
+
+def test_a_model_that_needs_the_true_length_of_its_keys_runs_in_eager():
+    """Its window is as long as the least capacity, so no short call shows the fault."""
+    options = {"hidden_size": 32, "num_layers": 1, "num_heads": 4, "attention_types": [[["local"], 1]]}
+    model = transformers.GPTNeoForCausalLM(transformers.GPTNeoConfig(**TOKENS, **options, initializer_range=0.2)).eval()
+    expected = model.generate(tokens := prompt(1, 9), max_new_tokens=5)
+    with pytest.warns(UserWarning, match="another answer with a cache of fixed capacity"):
+        assert torch.equal(stillrun.accelerate(model).generate(tokens, max_new_tokens=5), expected)
 
 
 def test_another_kind_of_cache_runs_in_eager():

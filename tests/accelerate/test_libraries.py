@@ -4,23 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
-import pytest
 import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import stillrun
+from hub import MINILM, SMOLLM, available
 
 TEXTS = ["One.", "A second text, which is longer than the first.", "Und ein dritter: 🙂"]
-
-
-def available(name):
-    try:
-        huggingface_hub.hf_hub_download(name, "model.safetensors")
-    except OSError as error:
-        pytest.skip(f"Hugging Face is out of reach: {error}")
-    return name
 
 
 def assert_same_with_one_graph(obj, *works):
@@ -32,7 +23,7 @@ def assert_same_with_one_graph(obj, *works):
 
 
 def test_encode():
-    model = SentenceTransformer(available("sentence-transformers/all-MiniLM-L6-v2"))
+    model = SentenceTransformer(available(MINILM))
     assert_same_with_one_graph(model, lambda one: one.encode(TEXTS[0]), lambda one: one.encode(TEXTS, batch_size=2))
 
 
@@ -42,12 +33,12 @@ def test_predict():
 
 
 def test_a_pipeline():
-    pipeline = transformers.pipeline("feature-extraction", available("sentence-transformers/all-MiniLM-L6-v2"))
+    pipeline = transformers.pipeline("feature-extraction", available(MINILM))
     assert_same_with_one_graph(pipeline, *[lambda one, text=text: one(text) for text in TEXTS])
 
 
 def test_the_chat_example_remembers_the_conversation():
-    available("HuggingFaceTB/SmolLM2-135M-Instruct")
+    available(SMOLLM)
     command = [sys.executable, Path(__file__).parents[2] / "examples/chat.py", "--max-new-tokens=40"]
     questions = "What is the capital of France?\nAnd that of Italy?\n"
     run = subprocess.run(command, input=questions, capture_output=True, text=True)

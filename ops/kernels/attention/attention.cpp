@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "ops/kernels/attention/attention_loops.h"
-#include "ops/kernels/integers.h"
+#include "ops/kernels/attention/head_rows.h"
 #include "ops/kernels/parallel.h"
 #include "ops/kernels/product/strips.h"
 
@@ -32,11 +32,13 @@ class AttentionKernel final : public Kernel {
       : work_(work),
         tiles_(loops_for<TileLoops>(target.isa)),
         loops_(loops_for<AttentionLoops>(target.isa)),
+        k_(work.k_element, work.k_strides, work.keys, work.depth, target.isa),
+        v_(work.v_element, work.v_strides, work.keys, work.value_depth, target.isa),
         // A few queries, as in decoding, do not repay transposing the keys.
         packs_keys_(work.queries * work.heads_per_key > 4),
         // Rows of `v` that span more than L1 would collide in it.
         packs_values_(work.value_depth % tiles_.lanes != 0 ||
-                      (work.queries > kTileRows && work.keys * work.v_strides[2] > target.caches.l1)),
+                      (work.queries > kTileRows && work.keys * v_.stride() > target.caches.l1)),
         skips_(work.keys >= kFewestSkippingKeys && (work.hiding ? work.hiding->fill <= kHidingFill : work.has_mask)),
         block_keys_(even_piece(work.keys, kBlockKeys, work.keys > kBlockKeys ? 4 * kPanelColumns : kPanelColumns)),
         group_queries_(
@@ -48,8 +50,8 @@ class AttentionKernel final : public Kernel {
         sum_stride_(round_up(work.value_depth, tiles_.lanes)),
         key_floats_(packs_keys_ ? round_up(work.keys, kPanelColumns) * work.depth : 0),
         value_floats_(packs_values_ ? round_up(work.value_depth, kPanelColumns) * work.keys : 0),
-        task_floats_(key_floats_ + value_floats_ + group_queries_ * block_keys_ +
-                     round_up(block_queries_ * (sum_stride_ + 2), kLineFloats)) {
+        task_floats_(k_.scratch_floats() + v_.scratch_floats() + key_floats_ + value_floats_ +
+                     group_queries_ * block_keys_ + round_up(block_queries_ * (sum_stride_ + 2), kLineFloats)) {
     const auto rows = static_cast<double>(work.batch * work.heads * work.queries);
     const auto cycles_per_row = ceil_div(work.keys, tiles_.lanes) * ((work.depth + work.value_depth) / 2 + 16);
     // A step of decoding waits for its cache, which comes from memory at about a float a cycle.
@@ -73,6 +75,8 @@ class AttentionKernel final : public Kernel {
   struct Block {
     int64_t query, queries;
     const float *q, *k, *v;
+    const void *given_k, *given_v;
+    float *wide_k, *wide_v;
     int64_t packed_keys;  ///< Only so many, with their values, have been needed and packed.
     PanelView keys, values;
     Masks masks;
@@ -84,8 +88,12 @@ class AttentionKernel final : public Kernel {
 
   void run_blocks(const Operands& operands, int64_t begin, int64_t end, float* scratch) const {
     const auto input = [&](int i) { return static_cast<const float*>(operands.inputs[i]); };
+    float* const wide_k = std::exchange(scratch, scratch + k_.scratch_floats());
+    float* const wide_v = std::exchange(scratch, scratch + v_.scratch_floats());
     float* const sums = scratch + key_floats_ + value_floats_ + group_queries_ * block_keys_;
-    Block block{.keys = {scratch, kPanelColumns, work_.depth * kPanelColumns},
+    Block block{.wide_k = wide_k,
+                .wide_v = wide_v,
+                .keys = {scratch, kPanelColumns, work_.depth * kPanelColumns},
                 .values = {scratch + key_floats_, kPanelColumns, work_.keys * kPanelColumns},
                 .scores = scratch + key_floats_ + value_floats_,
                 .running = {.tops = sums + block_queries_ * sum_stride_,
@@ -103,12 +111,13 @@ class AttentionKernel final : public Kernel {
         return batch * strides[0] + head / work_.heads_per_key * strides[1];
       };
       block.q = input(0) + of_query(work_.q_strides);
-      const float *k = input(1) + of_key(work_.k_strides), *v = input(2) + of_key(work_.v_strides);
-      block.packed_keys = k == block.k && v == block.v ? block.packed_keys : 0;
-      block.k = k;
-      block.v = v;
+      const void *k = k_.head(operands.inputs[1], of_key(work_.k_strides)),
+                 *v = v_.head(operands.inputs[2], of_key(work_.v_strides));
+      block.packed_keys = k == block.given_k && v == block.given_v ? block.packed_keys : 0;
+      block.k = k_.floats(block.given_k = k, wide_k);
+      block.v = v_.floats(block.given_v = v, wide_v);
       if (!packs_values_) {
-        block.values = {v, work_.v_strides[2], kPanelColumns};
+        block.values = {block.v, v_.stride(), kPanelColumns};
       }
       if (work_.has_mask) {
         block.masks.added = {input(3) + of_query(work_.mask_strides), work_.mask_strides[2], work_.mask_strides[3]};
@@ -146,15 +155,20 @@ class AttentionKernel final : public Kernel {
   /// The rest of a cache's capacity is never touched.
   void pack_up_to(Block& block, int64_t end, float* scratch) const {
     const int64_t first = block.packed_keys, count = lesser(round_up(end, kPanelColumns), work_.keys) - first;
-    if (count > 0 && packs_keys_) {
-      tiles_.pack({block.k + first * work_.k_strides[2], work_.depth, count, 1, work_.k_strides[2]},
-                  scratch + first * work_.depth, block.keys.stride);
+    if (count <= 0) {
+      return;
     }
-    if (count > 0 && packs_values_) {
-      tiles_.pack({block.v + first * work_.v_strides[2], count, work_.value_depth, work_.v_strides[2], 1},
+    k_.provide(block.given_k, first, count, block.wide_k);
+    v_.provide(block.given_v, first, count, block.wide_v);
+    if (packs_keys_) {
+      tiles_.pack({block.k + first * k_.stride(), work_.depth, count, 1, k_.stride()}, scratch + first * work_.depth,
+                  block.keys.stride);
+    }
+    if (packs_values_) {
+      tiles_.pack({block.v + first * v_.stride(), count, work_.value_depth, v_.stride(), 1},
                   scratch + key_floats_ + first * kPanelColumns, block.values.stride);
     }
-    block.packed_keys += greater(count, 0);
+    block.packed_keys += count;
   }
 
   void attend(Block& block, bool skips, float* scratch) const {
@@ -194,7 +208,7 @@ class AttentionKernel final : public Kernel {
       multiply_strips(tiles_, q, {block.keys.data + keys.begin * work_.depth, block.keys.step, block.keys.stride},
                       {scores.data, scores.stride, scores.stride});
     } else {
-      score_by_dots(q, block.k + keys.begin * work_.k_strides[2], block.v + keys.begin * work_.v_strides[2], scores);
+      score_by_dots(q, block.k + keys.begin * k_.stride(), block.v + keys.begin * v_.stride(), scores);
     }
     loops_.weigh(scores, running);
     multiply_strips(tiles_, {scores.data, queries, count, scores.stride},
@@ -203,13 +217,14 @@ class AttentionKernel final : public Kernel {
   }
 
   void score_by_dots(const Matrix& q, const float* k, const float* v, const Scores& scores) const {
-    loops_.score(q, {k, scores.keys, work_.depth, work_.k_strides[2]},
-                 {v, scores.keys, work_.value_depth, work_.v_strides[2]}, scores);
+    loops_.score(q, {k, scores.keys, work_.depth, k_.stride()}, {v, scores.keys, work_.value_depth, v_.stride()},
+                 scores);
   }
 
   Attention work_;
   const TileLoops& tiles_;
   const AttentionLoops& loops_;
+  HeadRows k_, v_;
   bool packs_keys_, packs_values_, skips_;
   int64_t block_keys_, group_queries_, block_queries_, blocks_per_head_;
   int64_t sum_stride_, key_floats_, value_floats_, task_floats_;

@@ -2,6 +2,7 @@
 
 #include "ops/kernels/attention/attention_loops.h"
 #include "ops/kernels/kernel.h"
+#include "ops/kernels/pointwise/elementwise_types.h"
 
 namespace stillrun::kernels {
 
@@ -19,6 +20,7 @@ struct Attention {
   std::optional<Hiding> hiding;  ///< Present if the flags are.
   bool causal = false;           ///< Query `i` sees keys 0 to `i`.
   bool blind_gives_nan = false;  ///< A query whose scores are all -inf gives NaN, not zeros.
+  Element k_element = Element::Float, v_element = Element::Float;  ///< Either may be a half, as a cache is.
 };
 
 KernelPtr make_kernel(const Attention& work, Target target);

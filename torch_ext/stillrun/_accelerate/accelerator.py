@@ -1,6 +1,5 @@
 """Finds the graph for each call of an accelerated model, and captures one where there is none."""
 
-import gc
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from stillrun._accelerate import libraries
 from stillrun._accelerate.caches import Geometry
 from stillrun._accelerate.calls import NeedsEagerError, Subject, describe, take_apart
-from stillrun._accelerate.graphs import capture, plain_copy
+from stillrun._accelerate.graphs import capture, plain_copy, tidy_after
 from stillrun._accelerate.modes import Modes
 from stillrun._accelerate.report import EagerCalls, Graph, Status
 from stillrun._accelerate.shelf import Shelf
@@ -24,6 +23,9 @@ from stillrun._precision import Request
 
 # Each takes seconds to capture, so a number or a size that keeps changing must not go on making more.
 MOST_GRAPHS = 24
+
+# A prompt seldom has the length of an earlier one, and each plan takes memory.
+PROMPT_PLANS = 4
 
 CACHE_KEYWORDS = ("cache", "past_key_values")
 GUARD = "but the model was exported for"
@@ -115,7 +117,8 @@ class Accelerator:
                 call.dynamic_shapes(tensors, geometry),
             )
             expected = torch.no_grad()(lambda: call.in_eager(root.get_submodule(path).forward))
-            return capture(subject, [tensors], self.weights, self.choices.settings, shapes, expected)
+            settings = ({"max_plans": str(PROMPT_PLANS)} if call.is_prompt else {}) | self.choices.settings
+            return capture(subject, [tensors], self.weights, settings, shapes, expected)
 
         return call.finish(self.call(self.name_of(path, kind, call.shape), tensors, make), room)
 
@@ -197,8 +200,7 @@ class Accelerator:
             labels = [{"name": name, "examples": graph._examples, "geometries": geometries} for name, graph in entries]
             self.shelf.save([(label, graph.model) for label, (_, graph) in zip(labels, entries, strict=True)])
         if saves:
-            gc.collect()  # An export is full of cycles, and holds the weights.
-            model.trim()
+            tidy_after(model)
         return graph
 
     def open_shelf(self) -> None:

@@ -12,6 +12,8 @@ from stillrun._call import Call
 
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, Enum)
 
+WRONG_LENGTH = "it gives another answer with a cache of fixed capacity"
+
 
 class NeedsEagerError(Exception):
     """With the reason."""
@@ -97,6 +99,9 @@ class Subject(nn.Module):
         super().__init__()
         self.root, self.path, self.kind = root, path, kind
         self.training = False
+
+    def vet(self, program: torch.export.ExportedProgram) -> None:
+        """Raises if the export could be wrong in a way that one call does not show."""
 
     def forward(self, tensors: tuple[Tensor, ...]) -> Any:
         args, kwargs = put_together(self.kind, iter(tensors))

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from transformers import cache_utils
 
 from stillrun._accelerate.caches import Geometry, Room, fill, is_filled, kind_of, room_of
-from stillrun._accelerate.calls import Kind, NeedsEagerError, Subject, put_together, take_apart
+from stillrun._accelerate.calls import WRONG_LENGTH, Kind, NeedsEagerError, Subject, put_together, take_apart
 from stillrun._call import Call
 
 
@@ -35,6 +35,9 @@ class CachedCall:
         if not isinstance(tokens, Tensor) or tokens.dim() < 2 or not tokens.numel() or len(args) > 1:
             raise NeedsEagerError(f"a call with a cache needs {names[0]}, and its other arguments by keyword")
         self.batch, self.new = tokens.shape[:2]
+        # Assisted decoding asks for the logits of a few tokens, and for another number of them each time.
+        self.candidates = count if isinstance(count := kwargs.get("logits_to_keep"), int) and count > 1 else 0
+        self.is_prompt = self.new > 1 and not self.candidates
         self.crossed = [layer for layer in self.cross.layers if is_filled(layer)] if self.cross is not None else []
         layers = tuple(map(kind_of, self.own.layers))
         if self.own.layer_class_to_replicate is cache_utils.DynamicLayer:
@@ -68,8 +71,8 @@ class CachedCall:
         elif not isinstance(mask, Tensor) or mask.shape != (self.batch, room.length + self.new):
             raise NeedsEagerError(f"its {name} is not one row for each sample, as long as the cache and the new tokens")
         mask = F.pad(mask.long(), (0, capacity - mask.shape[1]))
-        if isinstance(count := kwargs.get("logits_to_keep"), int) and count > 1:  # Assisted decoding varies it.
-            kwargs["logits_to_keep"] = torch.arange(max(self.new - count, 0), self.new)
+        if self.candidates:
+            kwargs["logits_to_keep"] = torch.arange(max(self.new - self.candidates, 0), self.new)
         kind, tensors = take_apart(self.args, dict(sorted((kwargs | {name: mask}).items())))
         crossed = [part for layer in self.crossed for part in (layer.keys, layer.values)]
         return kind, [*tensors, torch.tensor(room.length), *room.buffers, *crossed], room
@@ -160,6 +163,19 @@ class CachedSubject(Subject):
     def __init__(self, root: nn.Module, path: str, kind: Kind, shape: Shape, geometry: Geometry) -> None:
         super().__init__(root, path, kind)
         self.shape, self.geometry = shape, geometry
+
+    def vet(self, program: torch.export.ExportedProgram) -> None:
+        """The capacity may size a tensor, but a model that finds a place by it takes it for the length."""
+        from stillrun._fx.builder import example_of
+        from stillrun._fx.graph import named_arguments
+
+        inputs = program.graph.find_nodes(op="placeholder")
+        capacity = example_of(inputs[-1 - 2 * (self.shape.crossed or 0)]).shape[3]
+        symbols = capacity.node.expr.free_symbols if isinstance(capacity, torch.SymInt) else set()
+        for node in (node for node in program.graph.nodes if isinstance(example_of(node), Tensor)):
+            for name, number in ((name, example_of(x)) for name, x in named_arguments(node).items()):
+                if name != "end" and isinstance(number, torch.SymInt) and symbols & number.node.expr.free_symbols:
+                    raise NeedsEagerError(WRONG_LENGTH)
 
     def forward(self, tensors: tuple[Tensor, ...]) -> Any:
         rest = iter(tensors)

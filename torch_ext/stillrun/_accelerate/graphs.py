@@ -1,11 +1,13 @@
 """Captures one graph of an accelerated model, over the weights that its others have packed."""
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
 
-from stillrun._accelerate.calls import NeedsEagerError
+from stillrun._accelerate.calls import WRONG_LENGTH, NeedsEagerError, Subject
 from stillrun._accelerate.forward import Forward
 from stillrun._accelerate.libraries import remove_shortcuts
 from stillrun._accelerate.weights import Weights, stand_in
@@ -26,7 +28,7 @@ def plain_copy(root: nn.Module) -> nn.Module:
 
 
 def capture(
-    subject: nn.Module,
+    subject: Subject,
     examples: Sequence[Sequence[Tensor]],
     weights: Weights,
     settings: dict[str, str],
@@ -39,18 +41,23 @@ def capture(
 
     calls = [Call((tuple(tensors),), {}) for tensors in examples]
     if weights.some_are_freed:
-        model = capture_module(subject, calls[0], dynamic_shapes, settings, weights.as_they_are(), checks=False).model
-        return without_state(model)
+        captured = capture_module(subject, calls[0], dynamic_shapes, settings, weights.as_they_are(), checks=False)
+    else:
+        exact = {name: value for name, value in settings.items() if name != "precision"}
+        captured = capture_module(subject, calls[0], dynamic_shapes, exact, checks=expected is None)
+    for export, _ in captured.exports:
+        subject.vet(export.program)
+    if (model := captured.model)._engine.writes_state():
+        raise NeedsEagerError("it writes to its buffers, of which a graph has only copies")
+    if weights.some_are_freed:
+        return model
 
-    exact = {name: value for name, value in settings.items() if name != "precision"}
-    captured = capture_module(subject, calls[0], dynamic_shapes, exact, checks=expected is None)
-    model = without_state(captured.model)
     precision = settings.get("precision", "float32")
     result = outcome(model, calls[0])["result"] if expected or precision != "float32" else None
     if expected:
         difference = compare(result[0], expected(), "the result", model._engine.precision())  # type: ignore[index]
         if not difference.is_tolerable:
-            raise NeedsEagerError(f"with a cache of fixed capacity it gives another answer. {difference}")
+            raise NeedsEagerError(WRONG_LENGTH)
     if precision == "float32":
         return model
     if calibrates:
@@ -63,7 +70,11 @@ def capture(
     return model
 
 
-def without_state(model: Model) -> Model:
-    if model._engine.writes_state():
-        raise NeedsEagerError("it writes to its buffers, of which a graph has only copies")
-    return model
+def tidy_after(model: Model) -> None:
+    """An export leaves caches and cycles behind, which hold the weights and much else."""
+    from sympy.core.cache import clear_cache
+
+    clear_cache()
+    FakeTensorMode.cache_clear()
+    gc.collect()
+    model.trim()

@@ -35,7 +35,7 @@ class Freed(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise RuntimeError(f"stillrun: pickling {FREED}")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Freed({list(self.shape)}, {self.dtype})"
 
 

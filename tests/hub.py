@@ -1,0 +1,15 @@
+"""The pretrained models that tests download."""
+
+import huggingface_hub
+import pytest
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def available(name):
+    try:
+        huggingface_hub.hf_hub_download(name, "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"Hugging Face is out of reach: {error}")
+    return name
