@@ -87,7 +87,11 @@ std::vector<std::string> Engine::method_names() const {
 }
 
 const char* Engine::precision() const {
-  return options_.precision != Precision::Float32 ? name(options_.precision) : name(weights_->narrowest_format());
+  return options_.precision != Precision::Float32 ? name(options_.precision) : narrowest_format();
+}
+
+const char* Engine::narrowest_format() const {
+  return name(weights_->narrowest_format());
 }
 
 std::optional<c10::IValue> Engine::plain_attribute(const std::string& name) const {

@@ -37,6 +37,7 @@ class Engine {
 
   /// That which was asked for, or else the narrowest format of a weight.
   const char* precision() const;
+  const char* narrowest_format() const;
 
   /// A copy of the program's attribute of that name, if it has one that holds no tensor and no object.
   std::optional<c10::IValue> plain_attribute(const std::string& name) const;

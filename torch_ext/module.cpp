@@ -151,6 +151,7 @@ void add_engine(py::module_& module) {
            }))
       .def("tensors", translated([](const Engine& self) { return without_gil([&] { return named_tensors(self); }); }))
       .def("precision", &Engine::precision)
+      .def("narrowest_format", &Engine::narrowest_format)
       .def("writes_state", &Engine::writes_state)
       .def("stats", &stats_of)
       .def("trim", [](const Engine& self) { without_gil([&] { self.trim(); }); })

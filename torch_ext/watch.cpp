@@ -38,18 +38,20 @@ struct WatchedTensor {
   explicit WatchedTensor(at::Tensor given)
       : tensor(std::move(given)),
         storage(tensor.has_storage() ? tensor.storage().getWeakStorageImpl() : decltype(storage)::reclaim(nullptr)),
+        offset(tensor.has_storage() ? tensor.storage_offset() : 0),
         version(current_version()) {}
 
   int64_t current_version() const { return tensor.is_inference() ? 0 : tensor._version(); }
 
   bool has_changed() const {
     return current_version() != version ||
-           (tensor.has_storage() && tensor.storage().unsafeGetStorageImpl() != storage._unsafe_get_target());
+           (tensor.has_storage() && (tensor.storage().unsafeGetStorageImpl() != storage._unsafe_get_target() ||
+                                     tensor.storage_offset() != offset));
   }
 
   at::Tensor tensor;
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // It keeps the address from being used again.
-  int64_t version;
+  int64_t offset, version;
 };
 
 class Watch {

@@ -77,6 +77,8 @@ class Widener {
         call_.give(gives_floats ? result : DeepCopy([&](const at::Tensor& tensor) {
           // A view of an argument would have to alias it.
           require(builder_.trace.steps.size() > first_step, kLeftAsItIs);
+          // One side of a comparison may have been rounded, as by `topk`, and must still equal the other.
+          require(tensor.scalar_type() != c10::kBool, kLeftAsItIs);
           return tensor.scalar_type() == c10::kFloat ? narrow(tensor) : tensor;
         })(result));
       }
@@ -179,7 +181,8 @@ bool call_in_float32(ops::Call& call, WeightStore& weights) {
                                : call["dtype"].isNone() ? from
                                                         : call["dtype"].toScalarType();
     const c10::ScalarType half = from == c10::kFloat ? to : from;
-    return is_half(half) && (from == c10::kFloat) != (to == c10::kFloat) &&
+    // Beside float32 layers, a model may round on purpose.
+    return is_half(half) && (from == c10::kFloat) != (to == c10::kFloat) && !weights.has_float_panels() &&
            works([&] { Widener(call, weights, half).convert(to); });
   }
   const std::optional<c10::ScalarType> half = common_half(call.arguments);

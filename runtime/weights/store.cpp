@@ -100,7 +100,7 @@ void WeightStore::add_call(const Instruction& instruction, const ops::Stack& con
       if (role != Role::Table || is_half || entry.weight->is_rounded()) {
         entry.panels.insert(part);
       }
-      has_half_panels_ = has_half_panels_ || is_half;
+      (is_half ? has_half_panels_ : has_float_panels_) = true;
     });
   }
 }

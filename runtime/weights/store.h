@@ -36,6 +36,7 @@ class WeightStore {
   std::vector<std::pair<Placement, Role>> all_parts() const;
 
   bool has_half_panels() const { return has_half_panels_; }  ///< Of a weight whose own dtype is a half.
+  bool has_float_panels() const { return has_float_panels_; }
   bool has_rounded_weights() const { return has_rounded_weights_; }
   bool has_narrow_panels() const { return has_half_panels_ || has_rounded_weights_; }
   kernels::Format narrowest_format() const { return narrowest_; }
@@ -72,7 +73,7 @@ class WeightStore {
   std::unordered_map<const c10::StorageImpl*, std::pair<c10::Storage, std::shared_ptr<Weight>>> borrowed_;
   std::mutex mutex_;           // For `kept`.
   bool aliases_known_ = true;  // A sparse tensor or a custom class could hold any weight unseen.
-  bool has_half_panels_ = false, has_rounded_weights_ = false;
+  bool has_half_panels_ = false, has_float_panels_ = false, has_rounded_weights_ = false;
   kernels::Format narrowest_ = kernels::Format::Float32;
 };
 

@@ -1,7 +1,10 @@
 """`cache_dir`, in which a second process finds what the first has captured."""
 
 import copy
+from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -55,6 +58,39 @@ def test_the_key_covers_weights_attributes_code_and_options(run, captures):
     model[1] = torch.nn.SiLU().eval()
     run(model)
     assert len(captures) == 5
+
+
+class Holds(torch.nn.Module):
+    def __init__(self, held, use):
+        super().__init__()
+        self.held, self.use, self.training = held, use, False
+
+    def forward(self, x):
+        return x * self.use(self.held)
+
+
+@pytest.mark.parametrize(
+    ("hold", "use"),
+    [
+        (lambda n: SimpleNamespace(scale=n), lambda held: held.scale),
+        (np.float32, float),
+        (lambda n: [torch.tensor(n)], lambda held: held[0]),
+        (lambda n: partial(abs, n), lambda held: held()),
+        (lambda n: lambda: n, lambda held: held()),
+    ],
+    ids=["object", "numpy", "list", "partial", "closure"],
+)
+def test_the_key_covers_what_an_attribute_holds(hold, use, run, captures):
+    two, four, again = (run(Holds(hold(n), use)) for n in (2.0, 4.0, 2.0))
+    assert torch.equal(two * 2, four) and torch.equal(two, again) and len(captures) == 2
+
+
+def test_what_is_captured_after_an_edit_is_not_stored_for_the_unedited_model(run, tmp_path):
+    edited = stillrun.accelerate(Holds(2.0, float), cache_dir=tmp_path / "a b")
+    edited(torch.ones(3))
+    edited.held = 5.0
+    edited(torch.ones(3, 300))
+    assert torch.equal(run(Holds(2.0, float)), 2 * run(Holds(1.0, float)))
 
 
 @pytest.mark.parametrize(

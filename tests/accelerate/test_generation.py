@@ -183,3 +183,12 @@ def test_generate_uses_it_until_restore():
     fast, config = stillrun.accelerate(make("gpt2")), transformers.GenerationConfig(do_sample=True, top_p=0.5)
     assert TopP in map(type, fast._get_logits_processor(config))
     assert TopP not in map(type, stillrun.restore(fast)._get_logits_processor(config))
+
+
+def test_gradients_reach_a_cache_that_requires_them():
+    model, tokens = make("llama").requires_grad_(False), prompt(1, 7)
+    cache = model(tokens).past_key_values
+    keys = cache.layers[0].keys.requires_grad_()
+    with torch.enable_grad(), pytest.warns(UserWarning, match="its cache requires gradients"):
+        stillrun.accelerate(model)(tokens, past_key_values=cache).logits.sum().backward()
+    assert keys.grad.any()

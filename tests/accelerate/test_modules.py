@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import stillrun
 from narrow import error, mlp, precisions
@@ -258,3 +259,54 @@ def test_it_refuses_what_is_no_module():
         stillrun.accelerate(3)
     with pytest.raises(TypeError, match="use compile"):
         stillrun.accelerate(stillrun.compile(mlp()))
+
+
+def test_weights_that_another_accelerated_model_has_freed_are_refused():
+    first, x = Scaled(), torch.randn(3, 8)
+    second = stillrun.accelerate(nn.Sequential(first.layers).eval())
+    stillrun.accelerate(first, keep_eager=False)(x)
+    for use in (lambda: second(x), lambda: stillrun.accelerate(nn.Sequential(first))):
+        with pytest.raises(RuntimeError, match="shares a part with another accelerated model"):
+            use()
+
+
+def test_a_model_made_in_inference_mode_runs_fast():
+    with torch.inference_mode():
+        assert_runs_fast(*pair(strict=True), torch.randn(3, 8))
+
+
+class Shows(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.others, self.training = nn.Parameter(torch.ones(4)), [torch.ones(4)], False
+
+    def forward(self, x):
+        return x * self.weight * self.others[0], self.weight, self.weight[1:]
+
+
+def test_a_weight_among_the_results_is_a_copy():
+    model, x = stillrun.accelerate(Shows(), strict=True), torch.randn(4)
+    for result in model(x):
+        result.zero_()
+    assert torch.equal(model(x)[0], x)
+
+
+def test_it_follows_a_tensor_in_a_list_and_a_parameter_that_moves_within_its_storage():
+    model, x, rows = stillrun.accelerate(Shows(), strict=True), torch.randn(4), torch.randn(2, 4)
+    for row in rows:
+        nn.utils.vector_to_parameters(row, model.parameters())
+        torch.testing.assert_close(model(x)[0], x * row)
+    model.others[0].mul_(3)
+    torch.testing.assert_close(model(x)[0], x * rows[1] * 3)
+
+
+def test_hooks_on_all_modules_and_forward_gradients_see_eager():
+    (fast, model), x, seen = pair(), torch.randn(3, 8), []
+    hook = nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(type(module)))
+    with hook, pytest.warns(UserWarning, match="has a hook"):
+        fast(x)
+    assert nn.ReLU in seen
+    with forward_ad.dual_level():
+        tangents = [forward_ad.unpack_dual(one(forward_ad.make_dual(x, x))["y"]).tangent for one in (fast, model)]
+    torch.testing.assert_close(*tangents)
+    assert_runs_fast(fast, model, x)

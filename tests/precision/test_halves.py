@@ -117,3 +117,30 @@ class Rounds(nn.Linear):
 def test_a_float32_model_that_rounds_on_purpose_still_does():
     model, x = Rounds(64, 16).eval(), torch.randn(5, 64)
     assert error(stillrun.compile(model)(x), model(x)) < 1e-6
+
+
+class Mixed(Rounds):
+    def __init__(self):
+        super().__init__(64, 16)
+        self.narrow = nn.Linear(64, 16).bfloat16()
+
+    def forward(self, x):
+        return nn.functional.linear(x - x.to(torch.bfloat16).float(), self.weight), self.narrow(x.to(torch.bfloat16))
+
+
+def test_so_does_one_with_layers_of_both_kinds():
+    model, x = Mixed().eval(), torch.randn(5, 64)
+    (fine, coarse), expected = stillrun.compile(model)(x), model(x)
+    assert error(fine, expected[0]) < 1e-5 and error(coarse, expected[1]) < 0.01
+
+
+class Compares(nn.Linear):
+    def forward(self, x):
+        y = nn.functional.linear(x, self.weight)
+        return y >= y.topk(1).values, y == y.sort().values[:, :1], y == y.max(1, True).values, y == y.amax(1, True)
+
+
+@HALVES
+def test_a_value_still_equals_itself_after_a_selection(dtype):
+    model, x = Compares(32, 32).to(dtype).eval(), torch.randn(40, 32).to(dtype)
+    assert all(found.any(1).all() for found in stillrun.compile(model, x)(x))

@@ -235,3 +235,41 @@ def test_the_backend_takes_it():
     torch._dynamo.reset()
     got = torch.compile(model, backend="stillrun", options={"precision": "int8"})(x)
     assert torch.equal(got, stillrun.compile(model, precision="int8")(x))
+
+
+def test_keep_float_knows_each_name_of_a_shared_layer():
+    layer, x = nn.Linear(64, 64), torch.randn(3, 64)
+    for name in "02":
+        fast = stillrun.compile(nn.Sequential(layer, nn.Linear(64, 64), layer), x, precision="int8", keep_float=name)
+        assert precisions(fast.explain(x)) == ["float32", "int8", "float32"]
+
+
+class Hides(nn.Linear):
+    def __init__(self, finish):
+        super().__init__(64, 64)
+        self.finish = finish
+
+    def forward(self, x):
+        return x * 1000, self.finish(super().forward(x))
+
+
+@pytest.mark.parametrize("finish", [lambda y: (y * 100).sin(), torch.argsort], ids=["floats", "integers"])
+def test_a_large_result_does_not_hide_the_error_of_another(finish):
+    with pytest.warns(UserWarning, match="have an error of"):
+        assert stillrun.compile(Hides(finish), torch.randn(9, 64), precision="int4").stats().error > 0.5
+
+
+def test_it_warns_if_nothing_could_be_rounded():
+    with pytest.warns(UserWarning, match="no weight"):
+        stillrun.compile(nn.Linear(64, 64).double(), precision="int8")
+
+
+def test_calibration_ignores_the_default_dtype():
+    model, x = mlp(), torch.randn(9, 300)
+    expected = stillrun.compile(model, precision="int8", calibration=[x])(x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        fast = stillrun.compile(model, precision="int8", calibration=[x])
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert error(fast(x), expected) < 0.03

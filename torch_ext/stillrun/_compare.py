@@ -1,7 +1,7 @@
 """How far a compiled model's answers lie from those of its original."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +14,14 @@ from stillrun._trees import leaves, leaves_with_paths
 # Relative, by the bytes of a real number. The absolute tolerance is a tenth of that, times the largest expected value.
 TOLERANCES = {1: 0.25, 2: 4e-2, 4: 1e-3, 8: 1e-8}
 
-# By the precision of a model's weights: a `relative_error` above this is a sign of trouble.
+# By the precision of a model's weights: a `rounding_error` above this is a sign of trouble.
 USUAL_ERRORS = {"float16": 0.03, "bfloat16": 0.03, "int8": 0.15, "int4": 0.5}
 
 # Eager rounds after every operator of a half-precision module, and may itself be this far from the exact answer.
 HALF_EAGER_ERROR = 0.1
+
+# Fewer numbers may all be near zero by chance, so their own norm says little.
+FEWEST_ALONE = 32
 
 
 @dataclass(frozen=True)
@@ -64,17 +67,37 @@ def relative_error(got: Any, expected: Any) -> float:
     return math.sqrt(differences / norms) if norms else math.inf if differences else 0.0
 
 
+def as_tensors(answer: Any) -> list[Any]:
+    return [torch.tensor(x) if isinstance(x, int | float) else x for x in leaves(answer)]
+
+
+def rounding_error(got: Sequence[Any], expected: Sequence[Any]) -> float:
+    """Over the answers to some calls: the largest of all results together and of each alone, which a larger one would
+    hide. Rounding can change a rank or a class, so integers count by the share that differ."""
+    got, expected = (list(map(as_tensors, answers)) for answers in (got, expected))
+    errors = [relative_error(got, expected)]
+    for ours, theirs in zip(zip(*got, strict=False), zip(*expected, strict=False), strict=False):
+        if not all(isinstance(x, Tensor) for x in theirs) or not (count := sum(x.numel() for x in theirs)):
+            continue
+        if not (theirs[0].is_floating_point() or theirs[0].is_complex()):
+            pairs = zip(ours, theirs, strict=True)
+            errors.append(
+                sum(int((a != b).sum()) if describe(a) == describe(b) else b.numel() for a, b in pairs) / count
+            )
+        elif count >= FEWEST_ALONE:
+            errors.append(relative_error(ours, theirs))
+    return max(errors)
+
+
 def compare_by_norm(got: Any, expected: Any, place: str, precision: str) -> Difference:
-    """For narrow weights. Rounding can change a rank or a class, so integers count by the share that differ."""
-    ours, theirs = ([torch.tensor(x) if isinstance(x, int | float) else x for x in leaves(y)] for y in (got, expected))
+    """For narrow weights."""
+    ours, theirs = as_tensors(got), as_tensors(expected)
     if list(map(describe, ours)) != list(map(describe, theirs)):
         return compare(got, expected, place)
-    tensors = [(a, b) for a, b in zip(ours, theirs, strict=True) if isinstance(b, Tensor) and b.numel()]
-    shares = [float((a != b).float().mean()) for a, b in tensors if not (b.is_floating_point() or b.is_complex())]
     tolerance = USUAL_ERRORS[precision]
-    if any(b.is_floating_point() and b.element_size() == 2 for _, b in tensors):
+    if any(isinstance(x, Tensor) and x.is_floating_point() and x.element_size() == 2 for x in theirs):
         tolerance = max(tolerance, HALF_EAGER_ERROR)
-    error = max([relative_error(ours, theirs), *shares])
+    error = rounding_error([got], [expected])
     return Difference(place, f"an answer at {precision}", "one like the original's", error, tolerance)
 
 

@@ -39,7 +39,8 @@ def accelerate(
     request = Request.of(settings, calibration, keep_float)
     folder = None if cache_dir is None else os.fsdecode(cache_dir)
     for root in libraries.models_in(obj):
-        if isinstance(vars(root).get("forward"), Forward):
+        if isinstance(forward := vars(root).get("forward"), Forward):
+            forward.accelerator.weights.require_eager("accelerating it again")
             restore(root)
         accelerator = Accelerator(root, Choices(settings, request, bool(strict), bool(keep_eager), folder))
         accelerator.calibrate()

@@ -59,6 +59,7 @@ class Accelerator:
         self.choices: Choices = state["choices"]
         self.paths: list[str] = state["paths"]
         self.lock = threading.RLock()
+        self.tally_lock = threading.Lock()  # So that a call in eager need not wait for a capture.
         self.eager: Counter[Name] = Counter()
         self.modes: Modes | None = None
         self._weights: Weights | None = None
@@ -149,7 +150,7 @@ class Accelerator:
             raise NeedsEagerError("gradients are on. Call it under torch.no_grad()")
         tried: list[Graph] = []
         while True:
-            graphs = self.graphs[name]
+            graphs = self.graphs.get(name, ())
             graph = next((graph for graph in graphs if not any(graph is other for other in tried)), None)
             if graph is None:
                 with self.lock:
@@ -233,7 +234,7 @@ class Accelerator:
 
     def note_eager(self, path: str, reason: str, kind: Name | None = None) -> bool:
         """Gives whether the reason is new. With a `kind`, no later call of that tries to capture."""
-        with self.lock:
+        with self.tally_lock:
             if kind:
                 self.failures[kind] = reason
             is_new = all(reason != known for _, known in self.eager)
@@ -241,7 +242,7 @@ class Accelerator:
             return is_new
 
     def status(self) -> Status:
-        with self.lock:
+        with self.lock, self.tally_lock:
             eager = [
                 EagerCalls(type(self.root.get_submodule(path)).__name__, why, n)
                 for (path, why), n in self.eager.items()

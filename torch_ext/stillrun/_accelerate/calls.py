@@ -110,4 +110,10 @@ class Subject(nn.Module):
         after, nesting_after = pytree.tree_flatten((args, kwargs))
         if nesting != nesting_after or list(map(id, before)) != list(map(id, after)):
             raise NeedsEagerError("it edits a list or a dict among its arguments")
-        return result
+        own = {id(tensor) for tensor in (*self.parameters(), *self.buffers())}
+
+        def is_own(x: Any) -> bool:
+            return isinstance(x, Tensor) and (id(x) in own or id(x._base) in own)
+
+        # Whoever wrote to such a result would change the graph, and not the module.
+        return pytree.tree_map_only(is_own, torch.clone, result) if pytree.tree_any(is_own, result) else result

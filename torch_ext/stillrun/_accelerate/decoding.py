@@ -63,6 +63,8 @@ class CachedCall:
     def take_apart(self, geometry: Geometry) -> tuple[Kind, list[Tensor], Room]:
         """The mask is always there and as long as the buffers, so its size tells nothing of the position."""
         room = room_of(self.own, geometry)
+        if torch.is_grad_enabled() and any(part.requires_grad for part in room.held_by(self.own)):
+            raise NeedsEagerError("its cache requires gradients")
         room.prepare(self.own, self.batch, self.new)
         kwargs, capacity = self.other_keywords(), room.buffers[0].shape[3]
         mask = kwargs.pop(name := f"{self.prefix}attention_mask", None)

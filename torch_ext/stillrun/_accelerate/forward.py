@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from stillrun._accelerate.calls import NeedsEagerError
 
@@ -53,7 +54,9 @@ class Forward:
             name = type(self.module).__name__
             if self.accelerator.choices.strict:
                 raise RuntimeError(f"stillrun: this call of {name} would run in eager: {reason}") from refusal
-            self.accelerator.weights.require_eager(f"this call of {name} would run in eager, since {reason}. That")
+            self.accelerator.weights.require_eager(
+                f"this call of {name} would run in eager, since {reason.rstrip('.')}. That"
+            )
         result = self.__wrapped__(*args, **kwargs)  # If it raises too, the fault was the call's and not its kind's.
         if self.accelerator.note_eager(self.path, reason, *kind):
             warnings.warn(f"stillrun: such calls of {name} run in eager: {reason}", stacklevel=4)
@@ -68,4 +71,5 @@ def is_being_traced() -> bool:
         torch._C._len_torch_dispatch_stack()
         or torch._C._get_tracing_state()
         or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
     )

@@ -12,7 +12,7 @@ from stillrun._accelerate.forward import Forward
 from stillrun._accelerate.libraries import remove_shortcuts
 from stillrun._accelerate.weights import Weights, stand_in
 from stillrun._call import Call, outcome
-from stillrun._compare import compare, relative_error
+from stillrun._compare import compare, rounding_error
 from stillrun._copies import copy_module
 from stillrun._model import Model
 from stillrun._precision import Request, named_weights, reduce, report
@@ -66,7 +66,7 @@ def capture(
             Request(precision, calls, [name for name, _ in named_weights(model) if name in weights.as_they_are()]),
         )
     model = captured.compile(settings, weights.as_they_are())
-    report(model, Request(precision, [], []), relative_error(outcome(model, calls[0])["result"], result))
+    report(model, Request(precision, [], []), rounding_error([outcome(model, calls[0])["result"]], [result]))
     return model
 
 

@@ -15,6 +15,8 @@ class Modes:
         hooks = [
             (path, part) for path, x in modules.items() for part in (x._forward_hooks, x._forward_pre_hooks) if path
         ]
+        everywhere = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+        hooks += [(path, part) for path in list(modules)[1:2] for part in everywhere]
         self.next_hook = RemovableHandle.next_id
         flags = [(vars(module), "training") for module in modules.values()]
         self.watch = _C.Watch([part for _, part in hooks if part], flags, [])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils import _pytree as pytree
 
 from stillrun import _C
 from stillrun._model import Model
@@ -52,6 +53,8 @@ class Weights:
     def __init__(self, root: nn.Module, keep_eager: bool, keep_float: list[str]) -> None:
         self.root, self.keep_eager = root, keep_eager
         own = dict(tensors_of(root))
+        if any(isinstance(tensor, Freed) for tensor in own.values()):
+            raise RuntimeError(f"stillrun: it shares a part with another accelerated model, and capturing it {FREED}")
         self.kept = {PREFIX + name: own[name] for name in matching_names(own, keep_float)}
         self.packed: dict[str, Tensor] = {}  # On the storages of the graphs so far.
         self.some_are_freed = False
@@ -61,8 +64,8 @@ class Weights:
     def watch(self) -> None:
         modules = list(self.root.modules())
         dicts = [part for module in modules for part in (module._parameters, module._buffers, module._modules)]
-        plain = [value for module in modules for value in vars(module).values() if isinstance(value, Tensor)]
-        self._watch = _C.Watch(dicts, [], [tensor for _, tensor in tensors_of(self.root)] + plain)
+        held = pytree.tree_leaves([vars(module) for module in modules])
+        self._watch = _C.Watch(dicts, [], [value for value in held if isinstance(value, Tensor)])
         self.were_stepped = False
 
     def have_changed(self) -> bool:
@@ -103,7 +106,10 @@ def stand_in(tensor: Tensor) -> Tensor | None:
     """For a copy of the module that is only exported. Memory that is never touched costs nothing."""
     if isinstance(tensor, Freed):
         return nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype), requires_grad=False)
-    return tensor if isinstance(tensor, nn.Parameter) else None
+    if not isinstance(tensor, nn.Parameter):
+        return None
+    with torch.inference_mode(False):  # An export refuses what was made in that mode.
+        return nn.Parameter(tensor.detach().clone(), requires_grad=False) if tensor.is_inference() else tensor
 
 
 @cache

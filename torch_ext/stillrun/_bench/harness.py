@@ -15,7 +15,7 @@ from stillrun._bench.forms import PEERS, QUICK_PEERS
 from stillrun._bench.rounds import take_turns
 from stillrun._bench.timing import Job, time_each_call
 from stillrun._call import Call
-from stillrun._compare import compare, relative_error
+from stillrun._compare import compare, rounding_error
 from stillrun._compile import compile
 from stillrun._messages import cause_of, quiet_torchscript
 from stillrun._originals import callable_copy, is_plain_module, precision_of, unoptimised
@@ -89,7 +89,7 @@ def bench(
                 precision = precision_of(subjects[-1]) if name == "stillrun" else "float32"
                 if precision != "float32":
                     first = next(answers(Job.of(callable_copy(subjects[-1]), call)))
-                    error_of_ours = relative_error(first["result"], expected[0]["result"])
+                    error_of_ours = rounding_error([first["result"]], [expected[0]["result"]])
                 jobs[name] = require_answers(job, expected, precision)
             except Exception as error:
                 results[name] = Failure.of(error)

@@ -57,7 +57,8 @@ class Builder:
         self._attributes: dict[int, tuple[str, object]] = {}  # by identity
         self.names: dict[tuple[str, str], None] = {}  # each weight's attribute, and its name in the model
         self.advice: list[_C.Advice] = []
-        self.dequantized: dict[Any, torch.Tensor] = {}  # so that the graphs of one model share those weights
+        # With the range of their first input. The graphs of one model share those weights.
+        self.dequantized: dict[Any, tuple[torch.Tensor, tuple[float, float]]] = {}
 
     def parameter(self, name: str, annotation: str) -> Value:
         return self._typed(self._program.parameter(name, annotation))
@@ -84,9 +85,13 @@ class Builder:
         if name in self.packed:
             self.advice.append(_C.Advice(thing := self.packed[name], 32))
         value = self.value(thing)
-        if isinstance(thing, torch.Tensor):
-            self.names[self._attributes[id(thing)][0], name] = None
+        self.add_name(thing, name)
         return value
+
+    def add_name(self, thing: Any, name: str) -> None:
+        """A tied weight has several."""
+        if isinstance(thing, torch.Tensor) and id(thing) in self._attributes:
+            self.names[self._attributes[id(thing)][0], name] = None
 
     def call(self, name: str, *operands: Any) -> list[Value]:
         """`name` is a primitive, as "aten::size", or an overload, as "aten::relu.default". It converts no operand."""

@@ -156,6 +156,8 @@ class Export:
                 inputs.append(builder.value(None))
             else:
                 inputs.append(builder.weight(held[spec.target], spec.target) if spec.target else next(leaves).value)
+        for name, thing in held.items():
+            builder.add_name(thing, name)
         translator = Translator(builder, module, checks_ranks=self.least_size is not None)
         outputs = translator.run(inputs)
 

@@ -22,6 +22,7 @@ RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 TRANSPOSES = (aten.t.default, aten.permute.default)
 CASTS = (aten._to_copy.default, aten.to.dtype)
 RUN = 32  # The kernels' groups are multiples of it.
+NO_RANGE = (0.0, 0.0)  # The kernels choose scales as they run.
 
 
 def is_a(node: Any, *verbs: str) -> bool:
@@ -94,13 +95,16 @@ class Rewriter:
     def weight(self, like: fx.Node, integers: Tensor, values: Any, scales: Tensor, axis: int, inputs: Any) -> fx.Node:
         """`values` gives the floats. `scales` are over [output, group], and `inputs` is the node that it multiplies."""
         key = (integers.data_ptr(), integers.shape, integers.stride(), tuple(scales.flatten()[:16].tolist()))
-        if key not in self.builder.dequantized:
-            floats = self.builder.dequantized[key] = values()
-            self.builder.advice += advice_for(floats, scales.float(), axis, inputs)
-        setattr(self.module, name := f"_dequantized_{like.name}", self.builder.dequantized[key])
+        limits = range_of(inputs)
+        if is_new := key not in self.builder.dequantized:
+            self.builder.dequantized[key] = values(), limits
+        floats, first_limits = self.builder.dequantized[key]
+        if is_new or limits != first_limits:  # The last advice holds, and a layer has one range at most.
+            self.builder.advice += advice_for(floats, scales.float(), axis, inputs, limits if is_new else NO_RANGE)
+        setattr(self.module, name := f"_dequantized_{like.name}", floats)
         with self.graph.inserting_before(like):
-            node = self.graph.get_attr(name)
-        node.meta["val"] = self.builder.dequantized[key]
+            node = self.graph.create_node("get_attr", name)
+        node.meta["val"] = floats
         return node
 
     def replace_dequantized(self, node: fx.Node) -> None:
@@ -135,9 +139,15 @@ class Rewriter:
         while scaled and scaled.target in (aten.sub.Tensor, aten.sub_.Tensor, *CASTS):
             scaled = only_user(scaled)
         chooser = getattr(rounded.args[2], "args", [None])[0] if is_a(rounded, "quantize_affine") else None
-        is_symmetric = is_a(chooser, "choose_qparams_affine") and chooser.args[1] == "SYMMETRIC"  # type: ignore[union-attr]
-        if integers is None or not is_symmetric or not scaled or scaled.target is not aten.mul.Tensor:
+        mapping = chooser.args[1] if is_a(chooser, "choose_qparams_affine") else None  # type: ignore[union-attr]
+        if integers is None or not mapping or not scaled or scaled.target is not aten.mul.Tensor:
             return
+        if mapping == "ASYMMETRIC":  # The zero points' part is taken off next.
+            scaled = only_user(scaled)
+            while scaled and scaled.target in CASTS:
+                scaled = only_user(scaled)
+            if not scaled or scaled.target is not aten.sub.Tensor:
+                return
         x, ones = rounded.args[0], torch.ones(integers.shape[1], 1)
         weight = self.weight(scaled, integers, lambda: integers.to(example_of(x).dtype), ones, 1, rounded)
         rows = self.add(scaled, aten.reshape.default, x, [-1, len(integers)])
@@ -160,7 +170,15 @@ def input_beside(weight: fx.Node) -> Any:
     return x.args[0] if is_a(x, "dequantize_") and is_a(x.args[0], "quantize_") else None
 
 
-def advice_for(weight: Tensor, scales: Tensor, axis: int, rounded: Any) -> list[_C.Advice]:
+def range_of(rounded: Any) -> tuple[float, float]:
+    given = {} if rounded is None else named_arguments(rounded)
+    if not isinstance(scale := given.get("scale"), float):
+        return NO_RANGE
+    zero = given["zero_point"]
+    return min(given["quant_min"] - zero, 0) * scale, max(given["quant_max"] - zero, 0) * scale
+
+
+def advice_for(weight: Tensor, scales: Tensor, axis: int, rounded: Any, limits: tuple[float, float]) -> list[_C.Advice]:
     """None if no format holds the weight exactly. It then stays in floats."""
     rows = weight.movedim(axis, 0).flatten(1)
     groups = scales.shape[1] if scales.numel() else 0
@@ -174,11 +192,4 @@ def advice_for(weight: Tensor, scales: Tensor, axis: int, rounded: Any) -> list[
     bits = 4 if (high - low).max() <= 15 else 8
     if groups > 1 or rounded is None:
         return [_C.Advice(weight, bits, axis, group=rows.shape[1] // groups if groups > 1 else 0, scales=scales)]
-    given, limits = named_arguments(rounded), (0.0, 0.0)
-    if isinstance(given.get("scale"), float):
-        zero = given["zero_point"]
-        limits = (
-            min(given["quant_min"] - zero, 0) * given["scale"],
-            max(given["quant_max"] - zero, 0) * given["scale"],
-        )
     return [_C.Advice(weight, bits, axis, "own codes", 4 * RUN, limits, scales=scales)]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stillrun import _C
 from stillrun._call import Call
-from stillrun._compare import USUAL_ERRORS, relative_error
+from stillrun._compare import USUAL_ERRORS, rounding_error
 from stillrun._layout import NAMES
 from stillrun._model import Model
 from stillrun._precision.calibration import Calibration, results, rounded
@@ -65,8 +65,11 @@ def reduce(model: Model, request: Request, examples: Sequence[Call] = ()) -> Mod
         reduced = calibration.search(request.precision, kept)
     else:
         reduced = rounded(model, request.precision, kept)
+    before, after = model._engine.narrowest_format(), reduced._engine.narrowest_format()
+    if before == after != request.precision and not (kept or request.calibration):
+        warnings.warn(f"stillrun: the model has no weight that can be rounded to {request.precision}", stacklevel=3)
     if examples:
-        report(reduced, request, relative_error(results(reduced, examples), results(model, examples)))
+        report(reduced, request, rounding_error(results(reduced, examples), results(model, examples)))
     elif request.calibration:
         report(reduced, request, calibration.error_of(reduced))
     return reduced

@@ -6,7 +6,7 @@ from typing import Any
 
 from stillrun import _C
 from stillrun._call import Call, outcome
-from stillrun._compare import USUAL_ERRORS, relative_error
+from stillrun._compare import USUAL_ERRORS, rounding_error
 from stillrun._messages import cause_of
 from stillrun._model import Model
 from stillrun._precision.choices import Family, families_of
@@ -44,7 +44,7 @@ class Calibration:
                 raise ValueError(f"stillrun: calibration input {number} does not fit the model: {cause}") from error
 
     def error_of(self, candidate: Model, count: int | None = None) -> float:
-        return relative_error(results(candidate, self.calls[:count]), self.expected[:count])
+        return rounding_error(results(candidate, self.calls[:count]), self.expected[:count])
 
     def search(self, precision: str, kept: list[_C.Advice]) -> Model:
         bits = 4 if precision == "int4" else 8

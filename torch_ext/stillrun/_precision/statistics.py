@@ -24,9 +24,9 @@ class Layer:
     def __init__(self, weight: Tensor, axis: int, groups: int, width: int) -> None:
         self.weight, self.axis, self.groups = weight, axis, groups
         self.is_convolution = weight.dim() > 2
-        self.low, self.high, self.total = torch.zeros(3, width)
+        self.low, self.high, self.total = torch.zeros(3, width, dtype=torch.float32)
         self.count = 0
-        self.rows = torch.empty(0, width)  # an even sample of them all
+        self.rows = self.low.new_empty(0, width)  # an even sample of them all
         self.lots = torch.empty(0)
         self.generator = torch.Generator().manual_seed(0)
         # Over [group, output, input, tap]. The weight itself can be read only while the model runs.
