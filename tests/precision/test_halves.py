@@ -53,11 +53,13 @@ def test_it_holds_its_weights_once_and_takes_a_precision(dtype, tmp_path):
     own_bytes = sum(weight.nbytes for weight in model.parameters())
     for precision, share, limit in [(None, 1.15, 0.005), ("int8", 0.65, 0.04), ("int4", 0.45, 0.15)]:
         fast = stillrun.compile(model, x, precision=precision, calibration=[x] if precision else None)
-        assert (
-            fast(x).dtype == dtype and error(fast(x), exact) < limit and fast.stats().weight_bytes < share * own_bytes
-        )
+        assert fast(x).dtype == dtype and error(fast(x), exact) < limit
         fast.save(tmp_path / "model", packed=True)
-        assert torch.equal(stillrun.load(tmp_path / "model")(x), fast(x))
+        loaded = stillrun.load(tmp_path / "model")
+        packed_bytes = loaded.stats().weight_bytes
+        assert packed_bytes < share * own_bytes and torch.equal(loaded(x), fast(x))
+        # A call adds a sum of four bytes for each group of integers, and without VNNI a group has only 32.
+        assert fast.stats().weight_bytes - packed_bytes <= (0.08 * own_bytes if precision else 0)
 
 
 class Writes(nn.Module):
