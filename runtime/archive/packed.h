@@ -6,9 +6,9 @@
 //
 //     weight 3072 ()                              its bytes, which `weights/0` holds as they are
 //     weight 2359296 ("float32" (0, 1, 768, ...)) the format and the `Placement` of `weights/1.0`, `weights/1.1`, ...
-//     weight 2359296 ("int8" (0, ...) "Float" (1, 128, 0, 0, 0))  and unless it is float32, the dtype and the
-//     `Encoding` tensor "Float" 1 0 (768, 768) (768, 1)      its dtype, weight, offset, sizes and strides program
-//     "main" text ("debug" = "False")     the name, form and options of `programs/0`
+//     weight 2359296 ("int8" (0, ...) "Float" (1, 128, 0, 0, 0))  other formats add the dtype and the `Encoding`
+//     tensor "Float" 1 0 (768, 768) (768, 1)      its dtype, weight, offset, sizes and strides
+//     program "main" text ("debug" = "False")     the name, form and options of `programs/0`
 //
 // A program in the form `text` is as runtime/program/text.h has it. A `script` is a TorchScript archive, in which each
 // dense tensor is a scalar that holds a tensor's number. A `whole_script` holds its own tensors, since its objects have
