@@ -8,7 +8,7 @@ import torch
 
 import stillrun
 from benchmarks.workloads import mlp
-from stillrun import _progress
+from stillrun._capture import progress
 
 
 class Stream(io.StringIO):
@@ -27,9 +27,9 @@ class Stream(io.StringIO):
 def test_a_slow_compile_names_its_stage_and_wipes_the_line(is_terminal, monkeypatch):
     stream = Stream(is_terminal)
     monkeypatch.setattr("sys.stderr", stream)
-    monkeypatch.setattr(_progress, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0)
     wait = stream.shows_export.wait
     monkeypatch.setattr(torch.nn.ReLU, "forward", lambda _, x: (wait(10 * is_terminal), x.relu())[1])
     stillrun.compile(mlp(2, 2, 2).eval(), torch.ones(2, 2))
     assert stream.shows_export.is_set() == is_terminal
-    assert stream.getvalue().endswith(_progress.CLEAR_LINE) if is_terminal else stream.getvalue() == ""
+    assert stream.getvalue().endswith(progress.CLEAR_LINE) if is_terminal else stream.getvalue() == ""

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from stillrun._accelerate.calls import NeedsEagerError
+from stillrun._trees.hugging_face import LAYERS
 
 LEAST_CAPACITY = 256
-LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 
 # Of keys or values: the dtype's name, the heads and the depth.
 Form = tuple[str, int, int]

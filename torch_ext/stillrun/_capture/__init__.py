@@ -14,15 +14,15 @@ from stillrun._call import Call, outcome
 from stillrun._capture import dimensions
 from stillrun._capture.examples import across_size_one, conventions_of, in_order
 from stillrun._capture.exporter import export
-from stillrun._check import check_within_rounding as check
+from stillrun._capture.progress import stages
+from stillrun._check import check_within_rounding
 from stillrun._copies import copy_module, copy_on_write
 from stillrun._fx.builder import UnsupportedArithmeticError, UnsupportedError
 from stillrun._fx.program import Export, compile_exports
-from stillrun._hugging_face import caches_as_pytrees
 from stillrun._layout import Conventions
 from stillrun._model import Model
-from stillrun._progress import stages
 from stillrun._tracing import tracing
+from stillrun._trees.hugging_face import caches_as_pytrees
 
 ADVICE = (
     "Try stillrun.compile(model) with no examples, which scripts it, or "
@@ -116,11 +116,12 @@ class Capture:
         exports.sort(key=lambda pair: sum(tensor.numel() for tensor in pair[1].tensors()))  # the most general last
         conventions = replace(conventions_of(self.module, example), edited=edited)
         self.announce("packing the weights")
-        model = compile_exports([each for each, _ in exports], self.settings, conventions, packed=self.packed)
+        programs = [each for each, _ in exports]
+        model = compile_exports(programs, self.settings, conventions, packed=self.packed)
         self.announce("checking against the original")
         # Our kernels round the activations of a quantised model in other places than eager.
         if self.checks and model._engine.precision() in ("int8", "int4"):
-            self.check(compile_exports([each for each, _ in exports], self.settings, conventions, exact=True), example)
+            self.check(compile_exports(programs, self.settings, conventions, exact=True), example)
         elif self.checks:
             self.check(model, example)
         self.model, self.exports, self.conventions = model, exports, conventions
@@ -128,11 +129,11 @@ class Capture:
     def check(self, model: Model, example: Call) -> None:
         """The second call shows state that the export did not see."""
         with suppress(AssertionError):
-            check(model, copy_module(self.module, copy_on_write).__call__, [example, example])
+            check_within_rounding(model, copy_module(self.module, copy_on_write).__call__, [example, example])
             return
         # A model that rounds or compares can make much of the last bit of a sum. ATen's own operators have eager's.
         try:
-            check(without_plans(copy.deepcopy(model)), self.module, [example, example])
+            check_within_rounding(without_plans(copy.deepcopy(model)), self.module, [example, example])
         except AssertionError as difference:
             raise ValueError(
                 f"called twice on the examples, the export differs from the module. {difference} An export keeps "

@@ -9,9 +9,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 
-from stillrun._hugging_face import register_stored_class
 from stillrun._messages import cause_of, root_of
 from stillrun._tracing import tracing
+from stillrun._trees.hugging_face import register_stored_class
 
 
 def read_program(file: IO[bytes], name: str) -> ExportedProgram:

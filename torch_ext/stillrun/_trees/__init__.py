@@ -11,8 +11,8 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from stillrun import _hugging_face as hugging_face
-from stillrun._fields import Fields
+from stillrun._trees import hugging_face
+from stillrun._trees.fields import Fields
 
 Path = tuple[Any, ...]  # of pytree's keys
 
