@@ -32,13 +32,14 @@ Model Model::load(const std::filesystem::path& path) {
   return load(path, std::nullopt, {});
 }
 
-Model Model::load(const std::filesystem::path& path, const Options& options) {
-  return load(path, options, {});
+Model Model::load(const std::filesystem::path& path, const Options& options, const LoadOptions& how) {
+  const Archive archive = read_archive(Input::of_file(path), how);
+  return Model(std::make_shared<const Engine>(archive.main().program, options));
 }
 
-Model Model::load(const std::filesystem::path& path, const std::optional<Options>& options, const LoadOptions& how) {
+Model Model::load(const std::filesystem::path& path, std::nullopt_t /*options*/, const LoadOptions& how) {
   const Archive archive = read_archive(Input::of_file(path), how);
-  return Model(std::make_shared<const Engine>(archive.main().program, options.value_or(archive.main().options)));
+  return Model(std::make_shared<const Engine>(archive.main().program, archive.main().options));
 }
 
 void Model::save(const std::filesystem::path& path, const SaveOptions& how) const {

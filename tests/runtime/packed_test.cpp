@@ -18,7 +18,8 @@ TEST(Packed, AModelOpensMappedOrCopied) {
   const Script script = mlp();
   const std::filesystem::path path = std::filesystem::path(::testing::TempDir()) / "mlp.stillrun";
   script.compile({.max_plans = 0}).save(path, {.packed = true});
-  const Model mapped = Model::load(path), copied = Model::load(path, Options(), {.mmap = false, .verify = true});
+  const Model mapped = Model::load(path), copied = Model::load(path, {.max_plans = 1}, {.mmap = false, .verify = true});
+  const Model as_saved = Model::load(path, std::nullopt, {.mmap = false});
   const at::Tensor x = noise({3, 19});
   EXPECT_TRUE(close(mapped.run({x}), script.interpret({x})));
   EXPECT_EQ(mapped.stats().plans, 0);
@@ -26,6 +27,8 @@ TEST(Packed, AModelOpensMappedOrCopied) {
   std::ofstream(path) << "written over";
   EXPECT_TRUE(close(copied.run({x}), script.interpret({x})));
   EXPECT_EQ(copied.stats().plans, 1);
+  EXPECT_TRUE(close(as_saved.run({x}), script.interpret({x})));
+  EXPECT_EQ(as_saved.stats().plans, 0);
   std::filesystem::remove(path);
 }
 

@@ -3,7 +3,9 @@
 namespace stillrun {
 
 struct SaveOptions {
-  bool packed = false;  ///< Writes format 2, which loads in milliseconds. Format 1 is a TorchScript archive.
+  /// Writes format 2, which loads in milliseconds, as a model with rounded weights always does. Format 1 is a
+  /// TorchScript archive.
+  bool packed = false;
 };
 
 /// These matter only for format 2. A file of format 1 is always copied and checked whole.

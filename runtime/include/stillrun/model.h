@@ -37,10 +37,10 @@ class Model {
   explicit Model(const torch::jit::Module& module, const Options& options = {});
 
   /// Opens a file that `save` or `torch.jit.save` wrote. Such a file is code: load only what you trust.
-  /// `options` replace all those in the file.
+  /// `options` replace all those in the file, and `std::nullopt` keeps them.
   static Model load(const std::filesystem::path& path);
-  static Model load(const std::filesystem::path& path, const Options& options);
-  static Model load(const std::filesystem::path& path, const std::optional<Options>& options, const LoadOptions& how);
+  static Model load(const std::filesystem::path& path, const Options& options, const LoadOptions& how = {});
+  static Model load(const std::filesystem::path& path, std::nullopt_t, const LoadOptions& how);
 
   /// Writes the model, its current state and its options. `path` has the old contents or the new, never a part.
   void save(const std::filesystem::path& path, const SaveOptions& how = {}) const;
