@@ -49,15 +49,6 @@ std::span<const IndexTable::Id> IndexTable::children(Id id) const {
   return std::span(children_).subspan(entry.first_child, entry.child_count);
 }
 
-IndexTable::Id IndexTable::resolve(Id root, std::span<const size_t> path) const {
-  for (const size_t index : path) {
-    const std::span<const Id> options = children(root);
-    TORCH_CHECK_INDEX(index < options.size(), "stillrun: there is no item ", index, " among ", options.size());
-    root = options[index];
-  }
-  return root;
-}
-
 bool IndexTable::match_children(Id id, const c10::IValue& value, const c10::IValue** found) const {
   const Entry& entry = entries_[id];
   if (kind_of(value) != entry.kind) {

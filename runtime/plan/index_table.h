@@ -10,7 +10,7 @@
 namespace stillrun {
 
 /// The nesting of tuples, lists and dicts, as one flat table. Ids are in pre-order, and the ids of each entry's
-/// children stand side by side, so a path resolves with one step per level.
+/// children stand side by side.
 class IndexTable {
  public:
   using Id = uint32_t;
@@ -26,9 +26,6 @@ class IndexTable {
   size_t size() const { return entries_.size(); }
   Kind kind(Id id) const { return entries_.at(id).kind; }
   std::span<const Id> children(Id id) const;
-
-  /// Follows a child's index at each level. Throws c10::IndexError if there is no such child.
-  Id resolve(Id root, std::span<const size_t> path) const;
 
   /// Whether `value` nests as the tree at `id` does. If so, `found[i]` points into it for each id `i` of the tree.
   bool match(Id id, const c10::IValue& value, const c10::IValue** found) const {

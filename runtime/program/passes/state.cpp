@@ -43,8 +43,8 @@ void State::analyze(std::span<const Graph> methods, std::span<const Escapes> ana
   for (size_t i = 0; i < methods.size(); ++i) {
     const Graph& graph = methods[i];
     const Escapes& escapes = analyses[i];
-    std::unordered_map<ValueId, c10::IValue>
-        held;  // What the model holds now under each name that the graph has for it.
+    // What the model holds now under each name that the graph has for it.
+    std::unordered_map<ValueId, c10::IValue> held;
     for (ValueId id = 0; id < graph.values.size(); ++id) {
       if (const auto& constant = graph.values[id].constant; constant && constant->isObject()) {
         held[id] = *constant;

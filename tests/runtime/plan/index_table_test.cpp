@@ -21,13 +21,12 @@ IndexTable table_of(const IValue& value) {
   return table;
 }
 
-TEST(IndexTable, NumbersInPreOrderAndResolvesPaths) {
+TEST(IndexTable, NumbersInPreOrder) {
   const IndexTable table = table_of(nested());
   EXPECT_EQ(table.size(), 7U);
   EXPECT_TRUE(std::ranges::equal(table.children(0), std::vector<IndexTable::Id>{1, 2, 5}));
-  EXPECT_EQ(table.resolve(0, std::vector<size_t>{1, 1}), 4U);
-  EXPECT_THROW(table.resolve(0, std::vector<size_t>{1, 2}), c10::IndexError);
-  EXPECT_THROW(table.resolve(0, std::vector<size_t>{0, 0}), c10::IndexError);
+  EXPECT_TRUE(std::ranges::equal(table.children(2), std::vector<IndexTable::Id>{3, 4}));
+  EXPECT_TRUE(table.children(1).empty());
 }
 
 TEST(IndexTable, MatchesNestingAndKeysButNotLeaves) {
