@@ -82,3 +82,11 @@ def test_the_commands_take_it_and_print_the_error(tmp_path, capfd):
     assert run("explain", *int8).count("coded_gemm (int8)") == 2
     stillrun.load(path, precision="int4").save(rounded := tmp_path / "model.stillrun")
     assert run("check", file=rounded).startswith("OK")
+
+
+@pytest.mark.parametrize("plain_results", [False, True])
+def test_load_reports_the_error_of_an_export_on_its_examples(plain_results, tmp_path):
+    model, x = mlp(), torch.randn(4, 300)
+    torch.export.save(torch.export.export(model, (x,)), path := tmp_path / "model.pt2")
+    fast = stillrun.load(path, precision="int8", plain_results=plain_results)
+    assert fast.stats().error == pytest.approx(error(fast(x), model(x)), rel=1e-3)

@@ -28,6 +28,14 @@ class Call(NamedTuple):
         return [leaf for leaf in pytree.tree_leaves(tuple(self)) if isinstance(leaf, Tensor)]
 
 
+def examples_of(model: object) -> list[Call]:
+    """The call that an exported program has recorded, if it has. No other kind of model holds one."""
+    if isinstance(model, torch.export.ExportedProgram) and model.example_inputs:
+        args, kwargs = model.example_inputs
+        return [Call(tuple(args), dict(kwargs))]
+    return []
+
+
 def outcome(model: Callable[..., Any], call: Call, generator: torch.Generator | None = None) -> dict[str, Any]:
     """The result, and what is left in the arguments.
 

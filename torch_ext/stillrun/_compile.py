@@ -2,38 +2,19 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import IO, Any, Literal, TypedDict, Unpack
+from typing import IO, Any, Unpack
 
 import torch
 
 from stillrun import _C
 from stillrun import _torchscript as jit
-from stillrun._call import Call
+from stillrun._call import Call, examples_of
 from stillrun._files import ModelFile
 from stillrun._messages import naming_lack_of_memory, quiet_torchscript
 from stillrun._model import Model
+from stillrun._options import Options, settings_of, without_precision
 from stillrun._originals import is_plain_module
 from stillrun._precision import Request, reduce
-
-
-class Options(TypedDict, total=False):
-    linear: Literal["auto", "blas"]
-    precision: Literal["float32", "bfloat16", "int8", "int4"] | None
-    winograd: bool
-    debug: bool
-    max_plans: int
-    max_plan_bytes: int
-    max_idle_arena_bytes: int
-
-
-def settings_of(options: Mapping[str, object]) -> dict[str, str]:
-    settings = {
-        name: str(value).removeprefix("torch.")
-        for name, value in options.items()
-        if (name, value) != ("precision", None)
-    }
-    _C.check_settings(settings)  # before any slow work
-    return settings
 
 
 def compile(
@@ -65,15 +46,12 @@ def compile(
     """
     settings = settings_of(options)
     request = Request.of(settings, calibration, keep_float)
-    settings.pop("precision", None)
     example = None
     if example_inputs is not None or example_kwargs is not None:
         args, kwargs = Call.of(() if example_inputs is None else example_inputs)
         example = Call(args, {**kwargs, **(example_kwargs or {})})
-    compiled = compile_as_it_is(model, example, dynamic_shapes, settings)
-    if isinstance(model, torch.export.ExportedProgram) and model.example_inputs:
-        example = Call(tuple(model.example_inputs[0]), dict(model.example_inputs[1]))
-    return reduce(compiled, request, [example] if example else [])
+    compiled = compile_as_it_is(model, example, dynamic_shapes, without_precision(settings))
+    return reduce(compiled, request, [example] if example else examples_of(model))
 
 
 def compile_as_it_is(model: Any, example: Call | None, dynamic_shapes: Any, settings: dict[str, str]) -> Model:
@@ -140,11 +118,13 @@ def load(
     request = Request.of(settings, calibration, keep_float)
     file = ModelFile.of(path)
     with naming_lack_of_memory(file.name):
-        if not file.is_export():
-            if request.calibration or request.keep_float:
-                del settings["precision"]
-            model = Model(file.read_engine(settings, bool(mmap), bool(verify)), plain_results=plain_results)
-            return model if "precision" in settings else reduce(model, request)
-        calls = request.calibration or None  # A generator has been used up.
-        model = compile(file.read_export(), calibration=calls, keep_float=keep_float, **options)
-    return Model(model._engine, plain_results=True) if plain_results else model
+        if file.is_export():
+            program = file.read_export()
+            model = compile_as_it_is(program, None, None, without_precision(settings))
+            if plain_results:
+                model = Model(model._engine, plain_results=True)
+            return reduce(model, request, examples_of(program))
+        if request.calibration or request.keep_float:  # The engine knows neither, so it must leave the rounding to us.
+            engine = file.read_engine(without_precision(settings), bool(mmap), bool(verify))
+            return reduce(Model(engine, plain_results=plain_results), request)
+        return Model(file.read_engine(settings, bool(mmap), bool(verify)), plain_results=plain_results)

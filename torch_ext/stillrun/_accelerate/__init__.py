@@ -10,14 +10,14 @@ from stillrun._accelerate import libraries
 from stillrun._accelerate.accelerator import Accelerator, Choices
 from stillrun._accelerate.forward import Forward
 from stillrun._accelerate.report import Status
-from stillrun._compile import Options, settings_of
+from stillrun._options import Options, settings_of
 from stillrun._precision import Request
 
-Subject = TypeVar("Subject")
+T = TypeVar("T")
 
 
 def accelerate(
-    obj: Subject,
+    obj: T,
     /,
     *,
     strict: bool = False,
@@ -26,7 +26,7 @@ def accelerate(
     calibration: Any = None,
     keep_float: str | Sequence[str] | None = None,
     **options: Unpack[Options],
-) -> Subject:
+) -> T:
     """Make a module, a Hugging Face model or pipeline, a `SentenceTransformer` or a `CrossEncoder` run on stillrun.
 
     It changes the object in place and returns it. Each kind of call is captured when it is first made. One that cannot
@@ -57,7 +57,7 @@ def status(obj: object, /) -> Status:
     return Status([graph for part in parts for graph in part.graphs], [call for part in parts for call in part.eager])
 
 
-def restore(obj: Subject, /) -> Subject:
+def restore(obj: T, /) -> T:
     """Undo `accelerate`."""
     for accelerator in accelerators_of(obj):
         accelerator.weights.require_eager("restore")
@@ -67,7 +67,7 @@ def restore(obj: Subject, /) -> Subject:
     return obj
 
 
-def refresh(obj: Subject, /) -> Subject:
+def refresh(obj: T, /) -> T:
     """Capture anew, after an edit that PyTorch does not count: through `.data`, NumPy or a Python attribute."""
     for accelerator in accelerators_of(obj):
         accelerator.weights.require_eager("refresh")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from stillrun._accelerate import libraries
 from stillrun._accelerate.caches import Geometry
-from stillrun._accelerate.calls import NeedsEagerError, Subject, describe, take_apart
+from stillrun._accelerate.calls import Name, NeedsEagerError, Subject, describe, take_apart
 from stillrun._accelerate.graphs import capture, plain_copy, tidy_after
 from stillrun._accelerate.modes import Modes
 from stillrun._accelerate.report import EagerCalls, Graph, Status
@@ -28,10 +28,9 @@ MOST_GRAPHS = 24
 PROMPT_PLANS = 4
 
 CACHE_KEYWORDS = ("cache", "past_key_values")
-GUARD = "but the model was exported for"
 
-# The module's path, and the text of a kind of call.
-Name = tuple[str, str]
+# In the message of every guard that `_fx` writes.
+GUARD = "but the model was exported for"
 
 
 @dataclass(frozen=True)
@@ -113,10 +112,8 @@ class Accelerator:
 
         def make() -> Model:
             root = plain_copy(self.root)
-            subject, shapes = (
-                CachedSubject(root, path, kind, call.shape, geometry),
-                call.dynamic_shapes(tensors, geometry),
-            )
+            subject = CachedSubject(root, path, kind, call.shape, geometry)
+            shapes = call.dynamic_shapes(tensors, geometry)
             expected = torch.no_grad()(lambda: call.in_eager(root.get_submodule(path).forward))
             settings = ({"max_plans": str(PROMPT_PLANS)} if call.is_prompt else {}) | self.choices.settings
             return capture(subject, [tensors], self.weights, settings, shapes, expected)
@@ -151,7 +148,7 @@ class Accelerator:
         tried: list[Graph] = []
         while True:
             graphs = self.graphs.get(name, ())
-            graph = next((graph for graph in graphs if not any(graph is other for other in tried)), None)
+            graph = next((graph for graph in graphs if graph not in tried), None)
             if graph is None:
                 with self.lock:
                     self.open_shelf()
@@ -181,28 +178,34 @@ class Accelerator:
             raise
         except Exception as error:
             cause = error.__cause__ if "cannot capture" in str(error) and error.__cause__ else error
-            reason = cause.args[0] if isinstance(cause, NeedsEagerError) else f"it does not export. {cause_of(cause)}"
+            reason = cause.reason if isinstance(cause, NeedsEagerError) else f"it does not export. {cause_of(cause)}"
             raise NeedsEagerError(reason, name) from error
 
     def add(self, name: Name, tensors: list[Tensor], make: Callable[[], Model]) -> Graph:
         if sum(map(len, self.graphs.values())) >= MOST_GRAPHS:
             raise NeedsEagerError(f"it has {MOST_GRAPHS} graphs already, one for each constant argument or fixed size")
-        return self.keep(
-            name, self.attempt(name, make), [(str(x.dtype).removeprefix("torch."), list(x.shape)) for x in tensors]
-        )
+        model = self.attempt(name, make)
+        graph = self.keep(name, model, [(str(x.dtype).removeprefix("torch."), list(x.shape)) for x in tensors])
+        self.save_to_shelf()
+        tidy_after(model)
+        return graph
 
-    def keep(self, name: Name, model: Model, examples: Any, saves: bool = True) -> Graph:
-        graph = Graph(type(self.root.get_submodule(name[0])).__name__, name[1], model, examples)
+    def keep(self, name: Name, model: Model, examples: Any) -> Graph:
+        graph = Graph(self.class_at(name[0]), name[1], model, examples)
         self.graphs[name] = [graph, *self.graphs[name]]
         self.weights.adopt(model)
-        if saves and self.shelf:
-            geometries = [(name, geometry.layers) for name, geometry in self.geometries.items()]
-            entries = [(name, graph) for name, graphs in self.graphs.items() for graph in graphs]
-            labels = [{"name": name, "examples": graph._examples, "geometries": geometries} for name, graph in entries]
-            self.shelf.save([(label, graph.model) for label, (_, graph) in zip(labels, entries, strict=True)])
-        if saves:
-            tidy_after(model)
         return graph
+
+    def save_to_shelf(self) -> None:
+        if not self.shelf:
+            return
+        geometries = [(name, geometry.layers) for name, geometry in self.geometries.items()]
+        entries = [
+            ({"name": name, "examples": graph._examples, "geometries": geometries}, graph.model)
+            for name, graphs in self.graphs.items()
+            for graph in graphs
+        ]
+        self.shelf.save(entries)
 
     def open_shelf(self) -> None:
         if self.choices.cache_dir is None or self.shelf:
@@ -212,7 +215,7 @@ class Accelerator:
         self.shelf = Shelf(self.choices.cache_dir, self.root, options)
         for label, model in self.shelf.load():
             self.geometries |= {tuple(name): Geometry(layers) for name, layers in label["geometries"]}
-            self.keep(tuple(label["name"]), model, label["examples"], saves=False)
+            self.keep(tuple(label["name"]), model, label["examples"])
 
     def calibrate(self) -> None:
         """The first graph is that of the calibration, and the others take its weights."""
@@ -230,23 +233,21 @@ class Accelerator:
             self.add(name, examples[0], lambda: capture(subject, examples, self.weights, settings, calibrates=True))
         except NeedsEagerError as error:
             what = f"the calibration must be arguments of {type(self.root).__name__}.forward that can be captured"
-            raise ValueError(f"stillrun: {what}, but {error.args[0]}") from error
+            raise ValueError(f"stillrun: {what}, but {error.reason}") from error
 
-    def note_eager(self, path: str, reason: str, kind: Name | None = None) -> bool:
-        """Gives whether the reason is new. With a `kind`, no later call of that tries to capture."""
+    def note_eager(self, path: str, reason: str, failed: Name | None) -> bool:
+        """Gives whether the reason is new. No later call of the kind that has `failed` tries to capture."""
         with self.tally_lock:
-            if kind:
-                self.failures[kind] = reason
+            if failed:
+                self.failures[failed] = reason
             is_new = all(reason != known for _, known in self.eager)
             self.eager[path, reason] += 1
             return is_new
 
     def status(self) -> Status:
         with self.lock, self.tally_lock:
-            eager = [
-                EagerCalls(type(self.root.get_submodule(path)).__name__, why, n)
-                for (path, why), n in self.eager.items()
-            ]
-            return Status(
-                [graph for graphs in self.graphs.values() for graph in graphs] if self._weights else [], eager
-            )
+            graphs = [graph for graphs in self.graphs.values() for graph in graphs] if self._weights else []
+            return Status(graphs, [EagerCalls(self.class_at(path), why, n) for (path, why), n in self.eager.items()])
+
+    def class_at(self, path: str) -> str:
+        return type(self.root.get_submodule(path)).__name__

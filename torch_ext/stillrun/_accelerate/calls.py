@@ -14,9 +14,16 @@ CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, Enum)
 
 WRONG_LENGTH = "it gives another answer with a cache of fixed capacity"
 
+# The module's path, and the text of a kind of call.
+Name = tuple[str, str]
+
 
 class NeedsEagerError(Exception):
-    """With the reason."""
+    """The call cannot run on a graph. With `failed`, the capture of that kind has failed, and would again."""
+
+    def __init__(self, reason: str, failed: Name | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.failed = reason, failed
 
 
 class Slot(NamedTuple):

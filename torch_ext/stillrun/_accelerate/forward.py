@@ -50,7 +50,7 @@ class Forward:
         try:
             return self.accelerator.run(self.path, self.__wrapped__, args, kwargs)
         except NeedsEagerError as refusal:
-            reason, kind = str(refusal.args[0]), refusal.args[1:]
+            reason, failed = refusal.reason, refusal.failed
             name = type(self.module).__name__
             if self.accelerator.choices.strict:
                 raise RuntimeError(f"stillrun: this call of {name} would run in eager: {reason}") from refusal
@@ -58,7 +58,7 @@ class Forward:
                 f"this call of {name} would run in eager, since {reason.rstrip('.')}. That"
             )
         result = self.__wrapped__(*args, **kwargs)  # If it raises too, the fault was the call's and not its kind's.
-        if self.accelerator.note_eager(self.path, reason, *kind):
+        if self.accelerator.note_eager(self.path, reason, failed):
             warnings.warn(f"stillrun: such calls of {name} run in eager: {reason}", stacklevel=4)
         return result
 

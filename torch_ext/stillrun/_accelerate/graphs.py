@@ -15,7 +15,8 @@ from stillrun._call import Call, outcome
 from stillrun._compare import compare, rounding_error
 from stillrun._copies import copy_module
 from stillrun._model import Model
-from stillrun._precision import Request, named_weights, reduce, report
+from stillrun._options import without_precision
+from stillrun._precision import Request, named_weights, reduce, report_error
 
 
 def plain_copy(root: nn.Module) -> nn.Module:
@@ -43,8 +44,9 @@ def capture(
     if weights.some_are_freed:
         captured = capture_module(subject, calls[0], dynamic_shapes, settings, weights.as_they_are(), checks=False)
     else:
-        exact = {name: value for name, value in settings.items() if name != "precision"}
-        captured = capture_module(subject, calls[0], dynamic_shapes, exact, checks=expected is None)
+        captured = capture_module(
+            subject, calls[0], dynamic_shapes, without_precision(settings), checks=expected is None
+        )
     for export, _ in captured.exports:
         subject.vet(export.program)
     if (model := captured.model)._engine.writes_state():
@@ -61,12 +63,10 @@ def capture(
     if precision == "float32":
         return model
     if calibrates:
-        return reduce(
-            model,
-            Request(precision, calls, [name for name, _ in named_weights(model) if name in weights.as_they_are()]),
-        )
+        kept = weights.as_they_are()
+        return reduce(model, Request(precision, calls, [name for name, _ in named_weights(model) if name in kept]))
     model = captured.compile(settings, weights.as_they_are())
-    report(model, Request(precision, [], []), rounding_error([outcome(model, calls[0])["result"]], [result]))
+    report_error(model, Request(precision, [], []), rounding_error([outcome(model, calls[0])["result"]], [result]))
     return model
 
 

@@ -9,7 +9,7 @@ from stillrun import _C
 from stillrun._model import Model
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Graph:
     """One kind of call that runs on stillrun."""
 
@@ -23,11 +23,14 @@ class Graph:
         return tuple(torch.zeros(shape, dtype=getattr(torch, dtype)) for dtype, shape in self._examples)
 
     def explain(self) -> _C.Report:
+        """Tell what a call on the example does."""
         return self.model.explain(self.example())
 
 
 @dataclass(frozen=True)
 class EagerCalls:
+    """How many calls of a module have run in eager for one reason."""
+
     module: str
     reason: str
     calls: int
@@ -35,6 +38,8 @@ class EagerCalls:
 
 @dataclass(frozen=True)
 class Status:
+    """Which calls of an accelerated object run on stillrun, and why the others do not."""
+
     graphs: list[Graph]
     eager: list[EagerCalls]
 

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from stillrun._backend.frozen import Frozen
 from stillrun._backend.program import Graph, Program
-from stillrun._compile import settings_of
 from stillrun._fx.builder import UnsupportedError
 from stillrun._fx.graph import is_functorch
+from stillrun._options import settings_of
 
 warned: set[str] = set()
 

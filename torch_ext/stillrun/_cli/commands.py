@@ -8,10 +8,12 @@ import torch
 
 import stillrun
 from stillrun._bench.forms import PEERS
-from stillrun._call import Call
+from stillrun._call import Call, examples_of
 from stillrun._cli.inputs import parse_inputs
 from stillrun._cli.streams import progress_bar
 from stillrun._files import ModelFile
+from stillrun._options import settings_of
+from stillrun._precision import Request, reduce
 
 Document = dict[str, Any]
 
@@ -32,25 +34,24 @@ def open_subject(options: Namespace, verify: bool = False) -> Subject:
     calibration = options.calibration and [
         parse_inputs([x], options.seed, "--calibration") for x in options.calibration
     ]
-    reduction = {"precision": options.precision, "calibration": calibration, "keep_float": options.keep_float}
+    request = Request.of(settings_of({"precision": options.precision}), calibration, options.keep_float)
+    original: Any
     if exported:
-        program = file.read_export()
-        if not options.input and program.example_inputs:
-            call = Call(tuple(program.example_inputs[0]), dict(program.example_inputs[1]))
-        subject = Subject(stillrun.compile(program, **reduction), program, call)
+        original = file.read_export()
+        fast = stillrun.compile(original)
     else:
         fast = stillrun.load(options.model, verify=verify)
         original = file.read_script(fast._engine)
-        if any(reduction.values()):
-            fast = stillrun.load(options.model, **reduction)
-        subject = Subject(fast, original, call)
+    examples = examples_of(original)
+    if examples and not options.input:
+        call = examples[0]
 
-    needed = [x.name for x in subject.fast._engine.schema().arguments if x.name != "self" and not x.has_default_value()]
+    needed = [x.name for x in fast._engine.schema().arguments if x.name != "self" and not x.has_default_value()]
     if needed and not (call.args or call.kwargs):
         raise ValueError(
             f"stillrun: the model takes ({', '.join(needed)}). Give an --input for each, such as --input float32:1x64"
         )
-    return subject
+    return Subject(reduce(fast, request, examples), original, call)
 
 
 def check(options: Namespace) -> Document:

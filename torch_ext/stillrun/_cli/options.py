@@ -3,11 +3,13 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
+from typing import get_args
 
 from stillrun import __version__
 from stillrun._bench.forms import PEERS, QUICK_PEERS
+from stillrun._options import Precision
 
-PRECISIONS = ("float32", "bfloat16", "int8", "int4")
+PRECISIONS = get_args(Precision)
 
 INPUTS = """\
 forms of --input, one for each argument of the model:

@@ -69,13 +69,13 @@ def reduce(model: Model, request: Request, examples: Sequence[Call] = ()) -> Mod
     if before == after != request.precision and not (kept or request.calibration):
         warnings.warn(f"stillrun: the model has no weight that can be rounded to {request.precision}", stacklevel=3)
     if examples:
-        report(reduced, request, rounding_error(results(reduced, examples), results(model, examples)))
+        report_error(reduced, request, rounding_error(results(reduced, examples), results(model, examples)))
     elif request.calibration:
-        report(reduced, request, calibration.error_of(reduced))
+        report_error(reduced, request, calibration.error_of(reduced))
     return reduced
 
 
-def report(model: Model, request: Request, error: float) -> None:
+def report_error(model: Model, request: Request, error: float) -> None:
     model._error = error
     finding = f"stillrun: at precision='{request.precision}' the results on the examples have an error of {error:.2g}"
     log.info(finding)
