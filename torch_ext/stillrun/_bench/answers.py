@@ -66,8 +66,13 @@ def require_same(got: list[Any], expected: list[Any], place: str, precision: str
         raise WrongOutputError(difference)
 
 
-def require_answers(job: Job, expected: Iterable[Answer], precision: str = "float32") -> Job:
-    for number, (theirs, ours) in enumerate(zip(expected, answers(job), strict=False)):
+def require_each(got: Iterable[Answer], expected: Iterable[Answer], precision: str = "float32") -> None:
+    """It takes no more from `got` than `expected` has."""
+    for number, (theirs, ours) in enumerate(zip(expected, got, strict=False)):
         for part in theirs:
             require_same(ours[part], theirs[part], f"call {number}, {part}", precision)
+
+
+def require_answers(job: Job, expected: Iterable[Answer]) -> Job:
+    require_each(answers(job), expected)
     return job

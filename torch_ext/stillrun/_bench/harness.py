@@ -3,14 +3,16 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from time import perf_counter
 from typing import Any, Literal
 
 import torch
 from torch.utils import _pytree as pytree
 
-from stillrun._bench.answers import CHECKED_CALLS, Answer, Failure, answers, require_answers, tensors_in
+from stillrun._bench.answers import CHECKED_CALLS, Answer, Failure, answers, require_answers, require_each, tensors_in
 from stillrun._bench.forms import PEERS, QUICK_PEERS
 from stillrun._bench.rounds import take_turns
 from stillrun._bench.timing import Job, time_each_call
@@ -63,36 +65,41 @@ def bench(
         raise ValueError(f"stillrun: seconds must be positive and finite, but is {seconds}")
     call = Call(*pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, tuple(Call.of(inputs))))
 
-    subjects: list[Callable[..., Any]] = []
-
-    def ours(original: Any, call: Call) -> Job:
-        subjects.append(compiled(original, call) if fast is None else callable_copy(fast))
-        return Job.of(subjects[-1], call)
-
-    runners = {"stillrun": ours} | {name: PEERS[name] for name in peers}
-    stages = len(runners) + 2
     progress("running the original", 0)
     jobs = {"original": Job.of(callable_copy(original), copy.deepcopy(call))}
     with unoptimised(original):
         expected = first_answers(jobs["original"])
 
     results: dict[str, list[float] | Failure] = {}
+    names = list(dict.fromkeys(("stillrun", *peers)))
     error_of_ours = None
+
+    @contextmanager
+    def preparing(name: str) -> Iterator[None]:
+        progress(f"preparing {name}", (names.index(name) + 1) / (len(names) + 2) / 2)
+        try:
+            yield
+        except Exception as error:
+            results[name] = Failure.of(error)
+
     with torch.random.fork_rng(devices=[]):
         seed = torch.get_rng_state()
-        for number, (name, runner) in enumerate(runners.items(), 1):
-            progress(f"preparing {name}", number / stages / 2)
-            try:
+        with preparing("stillrun"):
+            with quiet_torchscript():
+                model = compiled(original, copy.deepcopy(call)) if fast is None else callable_copy(fast)
+            torch.set_rng_state(seed)
+            job, precision = Job.of(model, copy.deepcopy(call)), precision_of(model)
+            first = next(ours := answers(job))
+            if precision != "float32":
+                error_of_ours = rounding_error([first["result"]], [expected[0]["result"]])
+            require_each(chain([first], ours), expected, precision)
+            jobs["stillrun"] = job
+        for name in names[1:]:
+            with preparing(name):
                 with quiet_torchscript():
-                    job = runner(original, copy.deepcopy(call))
+                    job = PEERS[name](original, copy.deepcopy(call))
                 torch.set_rng_state(seed)  # Tracing draws the random numbers of a call.
-                precision = precision_of(subjects[-1]) if name == "stillrun" else "float32"
-                if precision != "float32":
-                    first = next(answers(Job.of(callable_copy(subjects[-1]), call)))
-                    error_of_ours = rounding_error([first["result"]], [expected[0]["result"]])
-                jobs[name] = require_answers(job, expected, precision)
-            except Exception as error:
-                results[name] = Failure.of(error)
+                jobs[name] = require_answers(job, expected)
         writes_arguments = compare(expected[0]["arguments"], tensors_in(call), "").error > 0
 
         def turn(name: str) -> list[float]:
