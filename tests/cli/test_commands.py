@@ -149,6 +149,13 @@ def test_explain_shows_fusion_source_and_the_reason_of_a_fallback(run, run_json,
     assert all(part in out for part in ("add, relu", "f32[2,8]", "test_commands.py:", fallback["reason"], "arena"))
 
 
+def test_explain_tells_why_a_step_runs_in_aten(run, run_json, saved):
+    path, doubles = saved(nn.LayerNorm(8).double()), "--input=float64:2x8"
+    (step,) = run_json("explain", path, doubles)["steps"]
+    _, out, _ = run("explain", path, doubles)
+    assert f"Step 0, layer_norm, runs in ATen: {step['reason']}\nNo step falls back." in out and step["reason"]
+
+
 @pytest.mark.parametrize("command", ["explain", "profile", "bench"])
 def test_tables_fit_a_narrow_terminal_and_cut_nothing(command, run, path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")

@@ -73,7 +73,7 @@ def explain(document: Document) -> None:
     show(
         table(["step", "kernel", "operators", "reads -> writes", "source"], rows),
         "",
-        *fallbacks(steps),
+        *reasons(steps),
         f"The arena has {size(document['arena_bytes'])}, and at most {size(document['live_bytes'])} are live at once.",
     )
 
@@ -122,15 +122,19 @@ def shapes(step: Document) -> str:
     return str(text).replace(", ", ",").replace("float32", "f32").replace("int64", "i64")
 
 
+def falls_back(step: Document) -> bool:
+    return bool(step["kernel"] == "fallback")
+
+
 def style_of(step: Document) -> str:
-    return "yellow" if step["kernel"] == "fallback" else ""
+    return "yellow" if falls_back(step) else ""
 
 
-def fallbacks(steps: Sequence[Document]) -> list[str]:
-    verbs = {"fallback": "falls back"}
+def reasons(steps: Sequence[Document]) -> list[str]:
+    """Of each fallback, and of each call that a kernel has left to ATen."""
     lines = [
-        f"Step {number}, {operators(step)}, {verbs.get(step['kernel'], 'runs in ATen')}: {step['reason']}"
+        f"Step {number}, {operators(step)}, {'falls back' if falls_back(step) else 'runs in ATen'}: {step['reason']}"
         for number, step in enumerate(steps)
-        if step["kernel"] == "fallback"
+        if falls_back(step) or step["reason"]
     ]
-    return lines or ["No step falls back."]
+    return lines if any(map(falls_back, steps)) else [*lines, "No step falls back."]
