@@ -23,7 +23,13 @@ set_source_files_properties(pointwise/simd/elementwise.cpp PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 
 add_instruction_set(Baseline 4)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
+  # The tiles fill all 32 registers. GCC would spill some to start loads earlier, which the processor does by itself.
+  set_source_files_properties(product/simd/tile.cpp coded/simd/coded_tile.cpp PROPERTIES
+    COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns;-fno-tree-ter>")
+  # Weights are then rounded as on x86, whose baseline has no FMA.
+  target_compile_options(stillrun_kernels PRIVATE -ffp-contract=off)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # Generic tuning would split each unaligned 256-bit load in two.
   add_instruction_set(Avx2 8 -mavx2 -mfma -mtune=haswell)
   if(STILLRUN_EMULATE_AVX512)

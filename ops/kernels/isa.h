@@ -4,6 +4,7 @@
 
 namespace stillrun::kernels {
 
+/// The baseline has vectors of four lanes: SSE2 on x86, and NEON on aarch64.
 enum class Isa : uint8_t { Baseline, Avx2, Avx512 };
 
 /// `Loops` is a struct of pointers to inner loops. A source in `simd/`, which is compiled once per instruction set,

@@ -35,11 +35,10 @@ struct Caches {
 /// The instructions that an instruction set does not promise. Each serves only with the set that it extends.
 struct Extensions {
   bool avx_vnni = false, avx512_vnni = false;
-  bool bfloat16 = false;
+  bool arm_dot = false;
+  bool bfloat16 = false;  ///< That of AVX-512, or Arm's.
 
   static Extensions of_this_cpu();
-
-  bool has_vnni(Isa isa) const { return isa == Isa::Avx512 ? avx512_vnni : avx_vnni; }
 };
 
 /// What a kernel is made for. It uses at most `threads` threads, and fewer when there is little work.

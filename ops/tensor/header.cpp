@@ -32,7 +32,7 @@ at::Tensor make_header(c10::Storage storage, const TensorSpec& spec, int64_t off
 }
 
 c10::Storage allocate_storage(size_t bytes) {
-  return {c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), /*resizable=*/true};
+  return {c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes), c10::GetCPUAllocator(), /*resizable=*/true};
 }
 
 c10::Storage copy_storage(const c10::Storage& storage) {

@@ -20,6 +20,10 @@ std::vector<float> by_column(const std::optional<Coding>& coding, const Value& v
   return values;
 }
 
+bool needs_sums(const Coding& left) {
+  return !left.range || left.fixed_scale().zero != offset_of_codes(left.dot);
+}
+
 }  // namespace
 
 CodedColumns::CodedColumns(const PanelLayout& layout, const Encoding& encoding, const Epilogue& epilogue,
@@ -30,8 +34,7 @@ CodedColumns::CodedColumns(const PanelLayout& layout, const Encoding& encoding, 
       loops_(loops_for<CodedLoops>(isa)),
       formats_(loops_for<FormatLoops>(isa)),
       finish_(make_finish(epilogue, isa)),
-      has_zeros_(encoding.takes_codes() &&
-                 (!codings.left.value().range || codings.left.value().fixed_scale().zero != 0)),
+      has_zeros_(encoding.takes_codes() && needs_sums(codings.left.value())),
       groups_(codings.left.value().groups()),
       group_lines_(groups_ == 1 ? parts_.depth / 4 : codings.left.value().group / 4),
       decode_(by_column(codings.addend, [&](const Coding&, float factor) { return epilogue.beta / factor; })),
@@ -104,9 +107,9 @@ const float* CodedColumns::prepare(CodedStrip& strip, const Operands& operands, 
   strip.bias = bias;
   strip.groups = groups_;
   strip.sums_stride = groups_ * kLineFloats;
-  strip.sums = has_zeros_
-                   ? static_cast<const float*>(operands.inputs[5]) + panel_index(group, first) * strip.sums_stride
-                   : nullptr;
+  strip.sums = has_zeros_ ? static_cast<const float*>(operands.inputs[EpilogueOperands::kInputs]) +
+                                panel_index(group, first) * strip.sums_stride
+                          : nullptr;
   strip.decode = decode_.empty() ? nullptr : decode_.data() + channel;
   strip.encode = encode_.empty() ? nullptr : encode_.data() + channel;
   strip.out_zero = out_zero_;

@@ -31,8 +31,13 @@ enum class Dot : uint8_t {
   Widened,    ///< Through 16 bits, on any CPU.
   SevenBits,  ///< x86 adds pairs of products in 16 bits, which hold them only if the codes have 7 bits.
   Vnni,
+  Signed,  ///< Arm multiplies signed bytes, so the tile takes 128 from each code, and from its zero.
   BFloat16,
 };
+
+static constexpr int32_t offset_of_codes(Dot dot) {
+  return dot == Dot::Signed ? 128 : 0;
+}
 
 /// So few rows wait for memory, which serves eight streams a third faster than one.
 constexpr int kStreamingRows = 2;
@@ -45,7 +50,7 @@ struct CodedStrip : Strip {
   bool reads_nibbles;  ///< `b` is Int4 as it lies, and each segment is whole runs. For at most `kStreamingRows` rows.
   const CodeScale* a_scales[kTileRows];
 
-  /// A line for each panel and group: minus the sum of each column's bytes. Null if every zero is 0.
+  /// A line for each panel and group: minus the sum of each column's bytes. Null if no zero needs them.
   const float* sums;
   int64_t sums_stride;
 
@@ -85,7 +90,7 @@ struct CodedLoops {
 
   int lanes;
   int width;       ///< Of the tile of six rows, rounded up to a panel.
-  ByRows dots[4];  ///< By `Dot`.
+  ByRows dots[5];  ///< By `Dot`.
 
   /// Writes a strip's `scale` and `bias`.
   void (*combine)(const ColumnFactors& factors, float* scale, float* bias);

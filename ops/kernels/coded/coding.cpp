@@ -4,9 +4,15 @@
 
 namespace stillrun::kernels {
 
+bool can_multiply(Dot dot, Target target) {
+  const Extensions& cpu = target.extensions;
+  const bool has_vnni = target.isa == Isa::Avx512 ? cpu.avx512_vnni : cpu.avx_vnni;
+  return loops_for<CodedLoops>(target.isa).dots[static_cast<size_t>(dot)].exists && (dot != Dot::Vnni || has_vnni) &&
+         (dot != Dot::Signed || cpu.arm_dot) && (dot != Dot::BFloat16 || cpu.bfloat16);
+}
+
 std::optional<Coding> Coding::of(const PanelLayout& layout, const Encoding& encoding, const float* packed,
                                  bool by_image, Target target) {
-  const auto has = [&](Dot dot) { return loops_for<CodedLoops>(target.isa).dots[static_cast<size_t>(dot)].exists; };
   const PanelParts parts(layout, encoding);
   Coding coding{.by_image = by_image, .width = layout.groups * layout.inputs};
   coding.group = coding.width;
@@ -15,16 +21,18 @@ std::optional<Coding> Coding::of(const PanelLayout& layout, const Encoding& enco
   if ((by_image && parts.depth > kLongestSum) || (layout.groups > 1 && parts.tap_depth != layout.inputs)) {
     return std::nullopt;
   }
-  if (encoding.format == Format::BFloat16 && target.extensions.bfloat16 && has(Dot::BFloat16)) {
+  if (encoding.format == Format::BFloat16 && can_multiply(Dot::BFloat16, target)) {
     coding.dot = Dot::BFloat16;
     return coding;
   }
   if (!encoding.takes_codes()) {
     return std::nullopt;
   }
-  if (target.extensions.has_vnni(target.isa) && has(Dot::Vnni)) {
+  if (can_multiply(Dot::Vnni, target)) {
     coding.dot = Dot::Vnni;
-  } else if (!coding.is_own && has(Dot::SevenBits)) {
+  } else if (can_multiply(Dot::Signed, target)) {
+    coding.dot = Dot::Signed;
+  } else if (!coding.is_own && can_multiply(Dot::SevenBits, target)) {
     coding.dot = Dot::SevenBits;
   }
   if (encoding.group != 0 && !by_image) {

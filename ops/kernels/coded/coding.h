@@ -5,6 +5,9 @@
 
 namespace stillrun::kernels {
 
+/// Whether the target has both the tile and the instruction.
+bool can_multiply(Dot dot, Target target);
+
 /// How the activations of a product or a convolution are turned into codes.
 ///
 /// Codes lie in dense rows, a pixel's channels for one, each padded to a whole word. Their scales follow them.

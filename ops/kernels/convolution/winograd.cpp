@@ -73,7 +73,8 @@ class WinogradConvolution final : public Kernel {
                                 scratch.inputs + i * input_row_, input_stride_);
         }
         for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-          multiply(static_cast<const float*>(operands.inputs[5]), count, block_columns(block), scratch);
+          multiply(static_cast<const float*>(operands.inputs[EpilogueOperands::kInputs]), count, block_columns(block),
+                   scratch);
           for (int64_t i = 0; i < count; ++i) {
             write_tile(call, locate(first + i), scratch.products + i * kWinogradColumns, block_columns(block), scratch);
           }

@@ -29,6 +29,8 @@ struct Epilogue {
 
 /// The operands of one call of such a kernel, by name. A convolution's are its images and its weights.
 struct EpilogueOperands {
+  static constexpr size_t kInputs = 5;  ///< A derived form follows them.
+
   explicit EpilogueOperands(const Operands& operands)
       : left(static_cast<const float*>(operands.inputs[0])),
         right(static_cast<const float*>(operands.inputs[1])),

@@ -1,21 +1,10 @@
 #pragma once
 
-#include "ops/kernels/simd/vec.h"
+#include "ops/kernels/simd/words.h"
 
 // Functions of vectors, free of branches. `fit_polynomials.py` prints the coefficients, and `accuracy_test.cpp` holds
 // each function's bound in ULP.
 namespace stillrun::kernels::STILLRUN_ISA {
-
-/// For arithmetic on bit patterns, which must wrap.
-using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
-
-STILLRUN_INLINE Words words(Vec x) {
-  return __builtin_bit_cast(Words, x);
-}
-
-STILLRUN_INLINE Vec from_words(Words x) {
-  return __builtin_bit_cast(Vec, x);
-}
 
 STILLRUN_INLINE Vec keep_if(Ints mask, Vec x) {
 #if defined(STILLRUN_NATIVE_AVX512)
@@ -89,7 +78,7 @@ constexpr float rounder(int bias) {
 
 /// The float whose exponent field is the low bits of `x`.
 STILLRUN_INLINE Vec as_exponent(Words x) {
-  return from_words(x << 23);
+  return as<Vec>(x << 23);
 }
 
 /// `x = n * ln 2 + rest`, with `|rest| <= ln 2 / 2`.
@@ -101,7 +90,7 @@ struct Reduced {
 STILLRUN_INLINE Reduced reduce_by_ln2(Vec x, int bias) {
   const Vec rounded = fma(x, splat(kLog2E), splat(rounder(bias)));
   const Vec n = rounded - rounder(bias);
-  return {words(rounded), fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x))};
+  return {as<Words>(rounded), fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x))};
 }
 
 /// `factor * exp(rest)` for a power of two, which scales the coefficients exactly.
@@ -162,7 +151,7 @@ STILLRUN_INLINE Vec sigmoid(Vec x) {
 /// For `x = 2^n * m` with `sqrt(1/2) <= m < sqrt(2)`, gives n shifted to the exponent field.
 STILLRUN_INLINE Words exponent_near(Vec x) {
   constexpr uint32_t kSqrtHalf = 0x3f3504f3;
-  return (words(x) - kSqrtHalf) & 0xff800000;
+  return (as<Words>(x) - kSqrtHalf) & 0xff800000;
 }
 
 STILLRUN_INLINE Vec exponent_value(Words exponent) {
@@ -189,7 +178,7 @@ STILLRUN_INLINE Vec scaled_log(Vec x, float per_doubling, float per_e) {
   const Vec normal = denormal ? x * 0x1p23F : x;
   const Words exponent = exponent_near(normal);
   const Vec n = exponent_value(exponent) - keep_if(denormal, splat(23));
-  const Vec of_mantissa = log1p_near_zero(from_words(words(normal) - exponent) - 1);
+  const Vec of_mantissa = log1p_near_zero(as<Vec>(as<Words>(normal) - exponent) - 1);
   return with_log_limits(x, fma(n, splat(per_doubling), of_mantissa * per_e));
 }
 
@@ -197,8 +186,8 @@ STILLRUN_INLINE Vec scaled_log(Vec x, float per_doubling, float per_e) {
 STILLRUN_INLINE Vec log1p_of_finite(Vec x) {
   const Words exponent = exponent_near(x + 1);
   // Four times 2^-n is a normal float even for n = 128.
-  const Vec offset = fma(from_words(words(splat(4)) - exponent), splat(0.25F), splat(-1));
-  return fma(exponent_value(exponent), splat(kLn2), log1p_near_zero(from_words(words(x) - exponent) + offset));
+  const Vec offset = fma(as<Vec>(as<Words>(splat(4)) - exponent), splat(0.25F), splat(-1));
+  return fma(exponent_value(exponent), splat(kLn2), log1p_near_zero(as<Vec>(as<Words>(x) - exponent) + offset));
 }
 
 STILLRUN_INLINE Vec log1p(Vec x) {
@@ -222,7 +211,7 @@ STILLRUN_INLINE Vec normal_cdf(Vec x) {
   const Vec rounded = log2_tail + rounder(127);
   const Vec of_rest = polynomial(log2_tail - (rounded - rounder(127)), 1.0F, 0.693147F, 0.24022247F, 0.055507112F,
                                  0.009671294F, 0.0013269407F);
-  const Vec tail = keep_if(t < kEnd, of_rest * as_exponent(words(rounded)));
+  const Vec tail = keep_if(t < kEnd, of_rest * as_exponent(as<Words>(rounded)));
   return x < 0 ? tail : 1 - tail;
 }
 

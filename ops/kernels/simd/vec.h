@@ -1,6 +1,6 @@
 #pragma once
 
-// The vector type of the sources in this folder, each of which is compiled once per instruction set.
+// The vector type of the sources in each `simd/`, which are compiled once per instruction set.
 //
 // The linker keeps one copy of an inline function, and might keep the one with AVX-512 instructions. So all code here
 // stands in `namespace stillrun::kernels::STILLRUN_ISA`, works on plain structs, and calls no inline function or
@@ -48,7 +48,6 @@ constexpr int kRegisters = 16;
 #endif
 
 constexpr float kInfinity = __builtin_inff();
-constexpr float kNan = __builtin_nanf("");
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 

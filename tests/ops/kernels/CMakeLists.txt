@@ -17,6 +17,10 @@ add_test(NAME kernel_tests COMMAND kernel_tests)
 # Idle threads that spin make the many small parallel calls crawl on a busy machine.
 set_tests_properties(kernel_tests PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 
+if(NOT TARGET stillrun_simd_Avx2)
+  return()
+endif()
+
 # The linker takes these tiles, whose multiplications are emulated, in place of the library's.
 add_executable(emulated_tests coded_test.cpp)
 target_link_libraries(emulated_tests PRIVATE kernel_cases GTest::gtest_main)
@@ -26,15 +30,13 @@ add_test(NAME emulated_tests COMMAND emulated_tests)
 set_tests_properties(emulated_tests PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 
 foreach(isa Avx2 Avx512)
-  if(TARGET stillrun_simd_${isa})
-    add_library(emulated_${isa} OBJECT ${PROJECT_SOURCE_DIR}/ops/kernels/coded/simd/coded_tile.cpp)
-    target_include_directories(emulated_${isa} PRIVATE ${PROJECT_SOURCE_DIR})
-    target_compile_definitions(emulated_${isa} PRIVATE
-      $<TARGET_PROPERTY:stillrun_simd_${isa},COMPILE_DEFINITIONS> STILLRUN_EMULATE_DOTS)
-    target_compile_options(emulated_${isa} PRIVATE $<TARGET_PROPERTY:stillrun_simd_${isa},COMPILE_OPTIONS> -Og)
-    target_sources(emulated_tests PRIVATE $<TARGET_OBJECTS:emulated_${isa}>)
+  add_library(emulated_${isa} OBJECT ${PROJECT_SOURCE_DIR}/ops/kernels/coded/simd/coded_tile.cpp)
+  target_include_directories(emulated_${isa} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_definitions(emulated_${isa} PRIVATE
+    $<TARGET_PROPERTY:stillrun_simd_${isa},COMPILE_DEFINITIONS> STILLRUN_EMULATE_DOTS)
+  target_compile_options(emulated_${isa} PRIVATE $<TARGET_PROPERTY:stillrun_simd_${isa},COMPILE_OPTIONS> -Og)
+  target_sources(emulated_tests PRIVATE $<TARGET_OBJECTS:emulated_${isa}>)
 
-    add_test(NAME kernel_symbols_${isa} COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
-      "-DOBJECTS=$<TARGET_OBJECTS:stillrun_simd_${isa}>" -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
-  endif()
+  add_test(NAME kernel_symbols_${isa} COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
+    "-DOBJECTS=$<TARGET_OBJECTS:stillrun_simd_${isa}>" -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
 endforeach()

@@ -1,5 +1,7 @@
 // CMake builds this twice: on the real instructions, and with STILLRUN_EMULATE_DOTS on those that the CPU may lack.
 
+#include <sys/auxv.h>
+
 #include <cstring>
 
 #include "ops/kernels/coded/coded_product.h"
@@ -13,15 +15,12 @@ using Inputs = Encoding::Inputs;
 /// Calls `check` with each way to multiply that each instruction set has here.
 template <class Check>
 void for_each_dot(std::initializer_list<Dot> dots, const Check& check) {
-  for (const Target target : targets()) {
+  for (Target target : targets()) {
     for (const Dot dot : dots) {
 #if defined(STILLRUN_EMULATE_DOTS)
-      const bool runs = true;
-#else
-      const bool runs = dot == Dot::Vnni ? target.extensions.has_vnni(target.isa)
-                                         : dot != Dot::BFloat16 || target.extensions.bfloat16;
+      target.extensions = {true, true, true, true};
 #endif
-      if (runs && loops_for<CodedLoops>(target.isa).dots[static_cast<size_t>(dot)].exists) {
+      if (can_multiply(dot, target)) {
         SCOPED_TRACE(c10::str(describe(target), ", dot ", static_cast<int>(dot)));
         check(target, dot);
       }
@@ -29,7 +28,7 @@ void for_each_dot(std::initializer_list<Dot> dots, const Check& check) {
   }
 }
 
-constexpr std::initializer_list<Dot> kIntegerDots = {Dot::Widened, Dot::SevenBits, Dot::Vnni};
+constexpr std::initializer_list<Dot> kIntegerDots = {Dot::Widened, Dot::SevenBits, Dot::Vnni, Dot::Signed};
 
 /// Half of them at either end of `[low, high]`, or all at one.
 enum class Values : uint8_t { Mixed, Lowest, Highest };
@@ -82,6 +81,19 @@ void check_product(Target target, Coding coding, Format format, int64_t rows, in
       run(make_coded_kernel(work, {coding}, target), codes_of(codes, zeros, coding), weight, expected);
   EXPECT_TRUE(close(out, expected.to(at::kFloat), 0)) << name(format) << " " << rows << "x" << depth << "x" << columns;
 }
+
+#if defined(__aarch64__)
+TEST(Coding, FollowsTheFlagsThatLinuxReports) {
+  const auto dot = [](const Encoding& encoding) {
+    const auto coding = Coding::of(PanelLayout::of_matrix(64, 16, 16, 1), encoding, nullptr, false, {});
+    return coding ? std::optional(coding->dot) : std::nullopt;
+  };
+  for (const Format format : {Format::Int8, Format::Int4}) {
+    EXPECT_EQ(dot({format, Inputs::Codes}), getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? Dot::Signed : Dot::Widened);
+  }
+  EXPECT_EQ(dot({Format::BFloat16}) == Dot::BFloat16, (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0);
+}
+#endif
 
 TEST(CodedProduct, IsExactOnEveryTile) {
   at::manual_seed(0);

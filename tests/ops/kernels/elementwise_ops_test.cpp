@@ -47,7 +47,7 @@ const std::map<std::string_view, Reference> kReferences{
     {"log1p", REFERENCE(x[0].log1p())},
     {"tanh", REFERENCE(x[0].tanh())},
     {"sigmoid", REFERENCE(x[0].sigmoid())},
-    {"erf", REFERENCE(x[0].erf())},
+    {"erf", REFERENCE(x[0].to(at::kDouble).erf())},  // On Arm, ATen's for floats is a rough fit.
     {"relu", REFERENCE(x[0].relu())},
     {"relu6", REFERENCE(at::relu6(x[0]))},
     {"leaky_relu", REFERENCE(at::leaky_relu(x[0], -0.25), -0.25)},

@@ -9,8 +9,10 @@ namespace {
 
 constexpr int kPanel = kPanelColumns;
 
-constexpr int widest_coded(int rows) {
-  return lesser(widest(rows), rows <= kStreamingRows ? 8 : 4);
+/// NEON has no room for a whole tile beside widened operands.
+constexpr int widest_coded(Dot dot, int rows) {
+  const int most = rows <= kStreamingRows ? 8 : 4;
+  return lesser(widest(rows), kPicksLanes && dot == Dot::Widened ? most / 2 : most);
 }
 
 template <int Rows, int Vectors>
@@ -39,7 +41,7 @@ STILLRUN_INLINE void add_segment(Ints (&sums)[Rows][Vectors], const CodedStrip& 
   }
   b += segment.b_offset;
   int64_t k = -segment.depth;
-  do {
+  const auto prefetch = [&]() __attribute__((always_inline)) {
     if constexpr (Rows > kStreamingRows) {
       __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
       ahead += ahead_step;
@@ -50,16 +52,47 @@ STILLRUN_INLINE void add_segment(Ints (&sums)[Rows][Vectors], const CodedStrip& 
         __builtin_prefetch(b + offset_of(v, panel_stride) + distance, 0, 2);
       }
     }
+  };
+  if constexpr (kDotPicksLanes<kDot>) {
+    while (k <= -kLanes) {
+      Words codes[Rows];
+      for_each_register<Rows, 1>([&](int row, int) { codes[row] = offset_codes<kDot>(load_words(a[row] + k)); });
+      for_each_index<kLanes>([&](auto lane) __attribute__((always_inline)) {
+        prefetch();
+        for_each_register<Vectors, Rows>([&](int v, int row) __attribute__((always_inline)) {
+          sums[row][v] = dot_by_lane<kDot>(sums[row][v], codes[row], lane, load_words(b + offset_of(v, panel_stride)));
+        });
+        b += kPanel;
+        ++k;
+      });
+    }
+    if (k == 0) {
+      return;
+    }
+  }
+  do {
+    prefetch();
     Words weights[Vectors];
     STILLRUN_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       weights[v] = load_words(b + offset_of(v, panel_stride));
     }
     for_each_register<Rows, Vectors>([&](int row, int v) __attribute__((always_inline)) {
-      add_dot<kDot>(sums[row][v], splat_word(a[row] + k), weights[v]);
+      add_dot<kDot>(sums[row][v], offset_codes<kDot>(splat_word(a[row] + k)), weights[v]);
     });
     b += kPanel;
   } while (++k != 0);
+}
+
+/// Multiplies by one word of a run of codes.
+template <Dot kDot, int kWord>
+STILLRUN_INLINE void add_word(Ints& sums, const float* run, Words weights) {
+  if constexpr (kDotPicksLanes<kDot>) {
+    const Words codes = offset_codes<kDot>(load_words(run + kWord / kLanes * kLanes));
+    sums = dot_by_lane<kDot>(sums, codes, Index<kWord % kLanes>{}, weights);
+  } else {
+    add_dot<kDot>(sums, offset_codes<kDot>(splat_word(run + kWord)), weights);
+  }
 }
 
 template <Dot kDot, int Rows, int Vectors>
@@ -81,16 +114,15 @@ STILLRUN_INLINE void add_nibbles(Ints (&sums)[Rows][Vectors], const CodedStrip& 
         }
       }
       const Run grid = Run::of(block, run % 2);
-      STILLRUN_UNROLL
-      for (int line = 0; line < kRunLines; ++line) {
-        const Words nibbles = load_words(block + (1 + run % 2 * kRunLines + line) * kPanel);
+      for_each_index<kRunLines>([&]<int kLine>(Index<kLine>) __attribute__((always_inline)) {
+        const Words nibbles = load_words(block + (1 + run % 2 * kRunLines + kLine) * kPanel);
         const Words first = grid.bytes(nibbles), second = grid.bytes(nibbles >> 4);
         STILLRUN_UNROLL
         for (int row = 0; row < Rows; ++row) {
-          add_dot<kDot>(sums[row][v], splat_word(strip.a[row] + k + 2 * line), first);
-          add_dot<kDot>(sums[row][v], splat_word(strip.a[row] + k + 2 * line + 1), second);
+          add_word<kDot, 2 * kLine>(sums[row][v], strip.a[row] + k, first);
+          add_word<kDot, 2 * kLine + 1>(sums[row][v], strip.a[row] + k, second);
         }
-      }
+      });
     }
   }
 }
@@ -107,7 +139,7 @@ template <Dot kDot, int Rows, int Vectors>
     if (kDot != Dot::BFloat16 && strip.sums != nullptr) {
       const float* line = strip.sums + panel * strip.sums_stride + group * kPanel + lane;
       for_each_register<Rows, Vectors>([&](int row, int v) __attribute__((always_inline)) {
-        const auto zero = static_cast<uint32_t>(strip.a_scales[row][group].zero);
+        const auto zero = static_cast<uint32_t>(strip.a_scales[row][group].zero - offset_of_codes(kDot));
         sums[row][v] = as<Ints>(load_words(line + offset_of(v, strip.sums_stride)) * zero);
       });
     } else {
@@ -240,7 +272,7 @@ template <Dot kDot, int Rows>
 void multiply(const CodedStrip& strip) {
   if constexpr (kHasDot<kDot>) {
     auto prefetch = reinterpret_cast<uintptr_t>(strip.prefetch);
-    multiply_from<kDot, Rows, widest_coded(Rows)>(strip, strip.begin, prefetch);
+    multiply_from<kDot, Rows, widest_coded(kDot, Rows)>(strip, strip.begin, prefetch);
   } else {
     __builtin_trap();
   }
@@ -265,8 +297,9 @@ void combine(const ColumnFactors& factors, float* scale, float* bias) {
 
 constexpr CodedLoops kLoops{
     .lanes = kLanes,
-    .width = greater(widest_coded(kTileRows) * kLanes, kPanel),
-    .dots = {kByRows<Dot::Widened>, kByRows<Dot::SevenBits>, kByRows<Dot::Vnni>, kByRows<Dot::BFloat16>},
+    .width = greater(widest_coded(Dot::Vnni, kTileRows) * kLanes, kPanel),
+    .dots = {kByRows<Dot::Widened>, kByRows<Dot::SevenBits>, kByRows<Dot::Vnni>, kByRows<Dot::Signed>,
+             kByRows<Dot::BFloat16>},
     .combine = combine,
 };
 

@@ -4,24 +4,27 @@
 //
 // The instructions beyond an instruction set are assembly, so they need no build of their own, and GCC 12 does not copy
 // their sums from register to register. With STILLRUN_EMULATE_DOTS, which is for tests, every instruction set has them
-// all, lane by lane as Intel's manual defines them.
+// all, lane by lane as their manuals define them.
 
 #include "ops/kernels/coded/coded_loops.h"
+#include "ops/kernels/product/simd/lanes.h"
 #include "ops/kernels/simd/words.h"
 
 namespace stillrun::kernels::STILLRUN_ISA {
 
-/// Multiplies signed halves of words, and adds each pair.
-STILLRUN_INLINE Ints multiply_pairs(Shorts a, Shorts b) {
+/// Multiplies signed halves of words, and adds each pair to its sum.
+STILLRUN_INLINE Ints add_pairs(Ints sums, Shorts a, Shorts b) {
 #if defined(STILLRUN_NATIVE_AVX512)
-  return as<Ints>(_mm512_madd_epi16(as<__m512i>(a), as<__m512i>(b)));
+  return sums + as<Ints>(_mm512_madd_epi16(as<__m512i>(a), as<__m512i>(b)));
 #elif defined(STILLRUN_NATIVE_AVX2)
-  return as<Ints>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b)));
+  return sums + as<Ints>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b)));
 #elif defined(STILLRUN_NATIVE_SSE2)
-  return as<Ints>(_mm_madd_epi16(as<__m128i>(a), as<__m128i>(b)));
+  return sums + as<Ints>(_mm_madd_epi16(as<__m128i>(a), as<__m128i>(b)));
+#elif defined(STILLRUN_NATIVE_NEON)
+  return vpadalq_s16(sums, a * b);  // The product of two bytes fits.
 #else
-  const Words products = as<Words>(a * b);  // That of two bytes fits.
-  return (as<Ints>(products << 16) >> 16) + (as<Ints>(products) >> 16);
+  const Words products = as<Words>(a * b);
+  return sums + (as<Ints>(products << 16) >> 16) + (as<Ints>(products) >> 16);
 #endif
 }
 
@@ -30,31 +33,66 @@ inline constexpr Shorts kOnes = Shorts{} + 1;
 
 template <Dot kDot>
 constexpr bool kHasDot =
-#if defined(STILLRUN_EMULATE_DOTS) || defined(STILLRUN_NATIVE_AVX512)
+#if defined(STILLRUN_EMULATE_DOTS)
     true;
+#elif defined(STILLRUN_NATIVE_AVX512)
+    kDot != Dot::Signed;
 #elif defined(STILLRUN_NATIVE_AVX2)
-    kDot != Dot::BFloat16;
+    kDot != Dot::Signed&& kDot != Dot::BFloat16;
+#elif defined(STILLRUN_NATIVE_NEON)
+    kDot != Dot::SevenBits&& kDot != Dot::Vnni;
 #else
     kDot == Dot::Widened;
 #endif
 
-/// For bfloat16 the sums are the bits of floats.
+/// Codes as `add_dot` wants them.
+template <Dot kDot>
+STILLRUN_INLINE Words offset_codes(Words codes) {
+  return codes ^ (offset_of_codes(kDot) * 0x01010101U);
+}
+
+template <Dot kDot>
+constexpr bool kDotPicksLanes = kPicksLanes&& kDot != Dot::Widened;
+
+/// Multiplies by one lane of the codes. Taking the sums by reference would keep the whole tile in memory.
+template <Dot kDot, int kLane>
+STILLRUN_INLINE Ints dot_by_lane(Ints sums, Words codes, Index<kLane> lane, Words weights);
+
+#if defined(STILLRUN_NATIVE_NEON)
+// For the assembler alone, and wide enough for what -mcpu=native may ask of the compiler.
+asm(".arch armv8.6-a+sve2");
+
+template <Dot kDot, int kLane>
+STILLRUN_INLINE Ints dot_by_lane(Ints sums, Words codes, Index<kLane> /*lane*/, Words weights) {
+  if constexpr (kDot == Dot::Signed) {
+    asm("sdot %0.4s, %1.16b, %2.4b[%3]" : "+w"(sums) : "w"(weights), "w"(codes), "i"(kLane));
+  } else {
+    asm("bfdot %0.4s, %1.8h, %2.2h[%3]" : "+w"(sums) : "w"(weights), "w"(codes), "i"(kLane));
+  }
+  return sums;
+}
+#endif
+
+/// Every lane of the codes is the same. For bfloat16 the sums are the bits of floats.
 template <Dot kDot>
 STILLRUN_INLINE void add_dot(Ints& sums, Words codes, Words weights) {
   if constexpr (kDot == Dot::Widened) {
-    sums += multiply_pairs(as<Shorts>(codes & 0x00ff00ff), as<Shorts>(weights << 8 & 0xff00ff00) >> 8) +
-            multiply_pairs(as<Shorts>(codes >> 8 & 0x00ff00ff), as<Shorts>(weights) >> 8);
+    sums = add_pairs(sums, as<Shorts>(codes) & 0xff, as<Shorts>(weights << 8 & 0xff00ff00) >> 8);
+    sums = add_pairs(sums, as<Shorts>(codes >> 8) & 0xff, as<Shorts>(weights) >> 8);
+  } else if constexpr (kDotPicksLanes<kDot>) {
+    sums = dot_by_lane<kDot>(sums, codes, Index<0>{}, weights);
 #if defined(STILLRUN_EMULATE_DOTS)
   } else if constexpr (kDot == Dot::BFloat16) {
     const Vec odd = fma(from_bfloat16(codes >> 16), from_bfloat16(weights >> 16), from_bits(sums));
     sums = bits(fma(from_bfloat16(codes), from_bfloat16(weights), odd));
   } else {
+    const auto signed_byte = [](Words word, int i) { return as<Ints>(word << (24 - 8 * i)) >> 24; };
     const auto product = [&](int i) {
-      return as<Ints>(codes >> 8 * i & 0xff) * (as<Ints>(weights << (24 - 8 * i)) >> 24);
+      return (kDot == Dot::Signed ? signed_byte(codes, i) : signed_byte(codes, i) & 0xff) * signed_byte(weights, i);
     };
     for (int i = 0; i < 4; i += 2) {
       const Ints pair = product(i) + product(i + 1);
-      sums += kDot == Dot::Vnni ? pair : pair > 32767 ? Ints{} + 32767 : pair < -32768 ? Ints{} - 32768 : pair;
+      sums += kDot != Dot::SevenBits ? pair : pair > 32767 ? Ints{} + 32767 : pair < -32768 ? Ints{} - 32768 : pair;
     }
 #elif defined(STILLRUN_NATIVE_AVX512) || defined(STILLRUN_NATIVE_AVX2)
   } else if constexpr (kDot == Dot::SevenBits) {

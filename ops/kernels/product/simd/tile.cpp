@@ -1,6 +1,7 @@
 #include "ops/kernels/product/tile.h"
 
 #include "ops/kernels/product/simd/finish.h"
+#include "ops/kernels/product/simd/lanes.h"
 #include "ops/kernels/simd/transpose.h"
 
 namespace stillrun::kernels {
@@ -39,12 +40,35 @@ STILLRUN_INLINE void step(Vec (&sums)[Rows][Vectors], const float* const (&a)[Ro
   }
 }
 
+/// Adds `Steps` steps of the depth, dealt out among the copies of the sums, and moves `b` past them.
+template <int Steps, int Copies, int Rows, int Vectors>
+STILLRUN_INLINE void steps(Vec (&sums)[Copies][Rows][Vectors], const float* const (&a)[Rows], int64_t k,
+                           const float*& b, int64_t b_step, int64_t panel_stride) {
+  if constexpr (kPicksLanes) {
+    Vec rows[Rows];
+    for_each_register<Rows, 1>([&](int row, int) { rows[row] = load(a[row] + k); });
+    for_each_index<Steps>([&]<int kLane>(Index<kLane> lane) __attribute__((always_inline)) {
+      for_each_register<Vectors, Rows>([&](int v, int row) __attribute__((always_inline)) {
+        Vec& sum = sums[kLane % Copies][row][v];
+        sum = fma(rows[row], lane, load_b<Rows>(b, v, panel_stride), sum);
+      });
+      b += b_step;
+    });
+  } else {
+    STILLRUN_UNROLL
+    for (int i = 0; i < Steps; ++i) {
+      step(sums[i % Copies], a, k + i, b, panel_stride);
+      b += b_step;
+    }
+  }
+}
+
 template <int Rows, int Vectors>
 [[gnu::noinline]] void multiply_tile(const Strip& strip, int64_t column, uintptr_t& prefetch) {
   // Two FMA units with a latency of 4 need 8 independent sums, so a small tile deals the depth out among copies.
   constexpr int kCopies = Rows * Vectors <= 2 ? 4 : Rows * Vectors <= 6 ? 2 : 1;
-  constexpr int kSteps = kCopies > 2 ? kCopies : 2;
-  constexpr int kPrefetches = Rows >= 4 ? ceil_div(Vectors * kLanes, kLineFloats) : 0;
+  constexpr int kSteps = kPicksLanes ? kLanes : greater(kCopies, 2);
+  constexpr int kPrefetches = Rows >= 4 ? ceil_div(Vectors * kLanes * (kPicksLanes ? 2 : 1), kLineFloats) : 0;
 
   Vec sums[kCopies][Rows][Vectors];
   STILLRUN_UNROLL
@@ -79,11 +103,7 @@ template <int Rows, int Vectors>
         __builtin_prefetch(reinterpret_cast<const void*>(ahead + line * gap), 0, 2);
       }
       ahead += ahead_step;
-      STILLRUN_UNROLL
-      for (int i = 0; i < kSteps; ++i) {
-        step(sums[i % kCopies], a, k + i, b, panel_stride);
-        b += b_step;
-      }
+      steps<kSteps>(sums, a, k, b, b_step, panel_stride);
     }
     for (int64_t k = 0; k < (segment->depth & (kSteps - 1)); ++k) {
       step(sums[0], a, k, b, panel_stride);
