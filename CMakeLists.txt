@@ -49,7 +49,8 @@ target_include_directories(libtorch INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SO
 target_include_directories(libtorch SYSTEM INTERFACE
   ${torch}/include ${torch}/include/torch/csrc/api/include)
 target_link_directories(libtorch INTERFACE ${STILLRUN_TORCH_DIR}/lib)
-target_link_libraries(libtorch INTERFACE torch_cpu c10)
+# The C++ library goes first, as libtorch_cpu exports some of its functions, and not the same ones in every variant.
+target_link_libraries(libtorch INTERFACE stdc++ torch_cpu c10)
 target_compile_options(libtorch INTERFACE -fopenmp)
 target_link_options(libtorch INTERFACE -fopenmp)
 
@@ -93,16 +94,17 @@ include(cmake/package.cmake)
 
 if(STILLRUN_PYTHON)
   Python_add_library(stillrun_python MODULE WITH_SOABI torch_ext/module.cpp torch_ext/builder.cpp torch_ext/caller.cpp
-    torch_ext/reduction.cpp torch_ext/watch.cpp)
+    torch_ext/precision.cpp torch_ext/watch.cpp)
   target_link_libraries(stillrun_python PRIVATE stillrun torch_python)
   set_target_properties(stillrun_python PROPERTIES OUTPUT_NAME _C CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
-  install(TARGETS stillrun stillrun_python LIBRARY DESTINATION stillrun COMPONENT python EXCLUDE_FROM_ALL NAMELINK_SKIP)
 
-  # Python reads this before it loads the module, which another torch could crash.
+  # Another torch could crash the module, so Python looks for it under the release of its own.
   execute_process(
-    COMMAND ${Python_EXECUTABLE} -c "import importlib.metadata as m; print(m.version('torch'), end='')"
-    OUTPUT_FILE ${PROJECT_BINARY_DIR}/torch_version.txt COMMAND_ERROR_IS_FATAL ANY)
-  install(FILES ${PROJECT_BINARY_DIR}/torch_version.txt DESTINATION stillrun COMPONENT python EXCLUDE_FROM_ALL)
+    COMMAND ${Python_EXECUTABLE} -P -c "import runpy; print(runpy.run_path('version.py')['__version__'].split('+')[0])"
+    WORKING_DIRECTORY ${STILLRUN_TORCH_DIR}
+    OUTPUT_VARIABLE release OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  install(TARGETS stillrun stillrun_python LIBRARY DESTINATION stillrun/_builds/${release}
+    COMPONENT python EXCLUDE_FROM_ALL NAMELINK_SKIP)
 endif()
 
 if(STILLRUN_TESTS)

@@ -1,8 +1,10 @@
 """Builds the Python package with CMake, which holds the only definition of the build."""
 
+import os
 import sys
-from importlib.metadata import version
+from importlib.metadata import distribution
 from pathlib import Path
+from runpy import run_path
 from subprocess import check_call
 from tempfile import TemporaryDirectory
 
@@ -16,29 +18,39 @@ BUILD = ROOT / "build"
 CMAKE = Path(cmake.CMAKE_BIN_DIR, "cmake")
 NINJA = Path(ninja.BIN_DIR, "ninja")
 
+# The package holds a build for each of these. `make wheels` names several, the oldest first.
+TORCH_DIRS = os.environ.get("STILLRUN_TORCH_DIRS") or str(distribution("torch").locate_file("torch"))
+TORCHES = TORCH_DIRS.split(os.pathsep)
+
 
 class BuildWithCMake(build_ext):
     def run(self) -> None:
         if self.inplace and CMAKE.resolve().is_relative_to((ROOT / ".venv").resolve()):
-            self.build_in(BUILD / "cmake")  # `make test` builds here too, so nothing compiles twice.
+            self.build_in(BUILD / "cmake", *TORCHES)  # `make test` builds here too, so nothing compiles twice.
             return
         # Any other build has its own torch and tools, which pip may delete afterwards, so it must leave no trace.
         # At the same depth as build/cmake, it has the same relative paths, and so the same entries in ccache.
         BUILD.mkdir(exist_ok=True)
-        with TemporaryDirectory(dir=BUILD) as folder:
-            self.build_in(Path(folder))
+        for torch in TORCHES:
+            with TemporaryDirectory(dir=BUILD) as folder:
+                self.build_in(Path(folder), torch)
 
-    def build_in(self, folder: Path) -> None:
+    def build_in(self, folder: Path, torch: str) -> None:
         prefix = ROOT / "torch_ext" if self.inplace else Path(self.build_lib).resolve()
-        tools = [f"-DCMAKE_MAKE_PROGRAM={NINJA}", f"-DPython_EXECUTABLE={sys.executable}"]
+        tools = [
+            f"-DCMAKE_MAKE_PROGRAM={NINJA}",
+            f"-DPython_EXECUTABLE={sys.executable}",
+            f"-DSTILLRUN_TORCH_DIR={torch}",
+        ]
         check_call([CMAKE, "-S", ROOT, "-B", folder, "-G", "Ninja", "-C", ROOT / "cmake" / "host.cmake", *tools])
         check_call([CMAKE, "--build", folder, "--target", "stillrun_python"])
         check_call([CMAKE, "--install", folder, "--component", "python", "--prefix", prefix])
 
 
+releases = [run_path(f"{torch}/version.py")["__version__"].partition("+")[0] for torch in TORCHES]
 setup(
-    # LibTorch has no stable C++ ABI, so the package needs the very release that it was built against.
-    install_requires=[f"torch=={version('torch').partition('+')[0]}"],
+    # LibTorch has no stable C++ ABI, so the package needs a release that it was built against.
+    install_requires=[f"torch>={releases[0]},<={releases[-1]}"],
     ext_modules=[Extension("stillrun._C", sources=[])],
     cmdclass={"build_ext": BuildWithCMake},
 )

@@ -15,7 +15,7 @@
 #include "runtime/program/passes/passes.h"
 #include "runtime/settings.h"
 #include "runtime/weights/ownership.h"
-#include "runtime/weights/reduction.h"
+#include "runtime/weights/precision.h"
 
 namespace stillrun {
 namespace {
@@ -126,8 +126,8 @@ c10::IValue Engine::run(const Method& method, std::span<c10::IValue> arguments, 
   return method.executor->run(arguments, interrupts);
 }
 
-Report Engine::rehearse(const Method& method, std::span<const c10::IValue> arguments, bool timed,
-                        Interrupts interrupts) const {
+Report Engine::report(const Method& method, std::span<const c10::IValue> arguments, bool timed,
+                      Interrupts interrupts) const {
   check_arguments(method, arguments);
   const OwnModes modes;
   const std::shared_ptr<Executor> executor =
@@ -170,7 +170,7 @@ std::shared_ptr<Engine> Engine::clone() const {
 }
 
 Stats Engine::stats() const {
-  Stats stats{.weight_bytes = weights_->bytes()};
+  Stats stats{.weight_bytes = weights_->bytes(), .precision = precision()};
   for (const Method& method : methods_) {
     method.executor->add_to(stats);
   }

@@ -52,8 +52,8 @@ class Engine {
   c10::IValue run(const Method& method, std::span<c10::IValue> arguments, Interrupts interrupts = Interrupts()) const;
 
   /// Runs on copies of the arguments and the state, and with random numbers of its own. If `timed`, it runs many times.
-  Report rehearse(const Method& method, std::span<const c10::IValue> arguments, bool timed,
-                  Interrupts interrupts = Interrupts()) const;
+  Report report(const Method& method, std::span<const c10::IValue> arguments, bool timed,
+                Interrupts interrupts = Interrupts()) const;
 
   /// Shows `visit` the program as it came, between two calls that write its state. The store gives its weights' bytes.
   void with_program(c10::function_ref<void(const Program&, const WeightStore&)> visit) const;

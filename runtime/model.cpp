@@ -66,12 +66,12 @@ Leaves Model::leaves() const {
 
 Report Model::explain(Arguments arguments, const Keywords& keywords) const {
   bind_arguments(schema(), arguments, keywords);
-  return engine_->rehearse(engine_->method("forward"), arguments, /*timed=*/false);
+  return engine_->report(engine_->method("forward"), arguments, /*timed=*/false);
 }
 
 Report Model::profile(Arguments arguments, const Keywords& keywords) const {
   bind_arguments(schema(), arguments, keywords);
-  return engine_->rehearse(engine_->method("forward"), arguments, /*timed=*/true);
+  return engine_->report(engine_->method("forward"), arguments, /*timed=*/true);
 }
 
 Stats Model::stats() const {

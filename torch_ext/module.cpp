@@ -15,7 +15,7 @@
 #include "torch_ext/builder.h"
 #include "torch_ext/caller.h"
 #include "torch_ext/handle.h"
-#include "torch_ext/reduction.h"
+#include "torch_ext/precision.h"
 #include "torch_ext/watch.h"
 
 namespace py = pybind11;
@@ -167,11 +167,11 @@ void add_engine(py::module_& module) {
            }))
       .def_static("divert", translated([](py::handle caller, bool all) { divert_caller(caller, all); }))
       .def("handle", [](const EnginePtr& self) { return torch::jit::toPyObject(c10::make_intrusive<Handle>(self)); })
-      .def("rehearse",
+      .def("report",
            translated([](const Engine& self, const py::tuple& positional, const py::dict& keywords, bool timed) {
              const Method& method = self.method("forward");
              const auto arguments = to_arguments(method, positional.ptr(), keywords.ptr());
-             return without_gil([&] { return self.rehearse(method, arguments, timed, Interrupts(check_signals)); });
+             return without_gil([&] { return self.report(method, arguments, timed, Interrupts(check_signals)); });
            }));
 }
 

@@ -64,7 +64,7 @@ def test_the_library_has_a_version_and_keeps_its_insides_to_itself():
 def test_the_python_component_holds_no_path_of_this_machine(tmp_path):
     run(CMAKE, "--install", ROOT / "build" / "cmake", "--component", "python", "--prefix", tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["stillrun"]
-    dynamic = run("readelf", "--dynamic", *tmp_path.glob("stillrun/*.so*"))
+    dynamic = run("readelf", "--dynamic", *tmp_path.glob("stillrun/_builds/*/*.so*"))
     assert re.findall(r"PATH\).*\[(.*)\]", dynamic) == ["$ORIGIN"]
 
 

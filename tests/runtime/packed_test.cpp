@@ -40,6 +40,7 @@ TEST(Packed, PrecisionIsAnOptionAndThenAPropertyOfTheWeights) {
   const Model model = Model::load(path, {.precision = Precision::Int8});
   const at::Tensor rounded = model.run({x}).toTensor();
   EXPECT_EQ(model.explain({x}).steps[1].precision, "int8");
+  EXPECT_EQ(model.stats().precision, "int8");
   EXPECT_LT(rounded.sub(exact).norm().item<float>(), 0.05 * exact.norm().item<float>());
 
   model.save(path);

@@ -3,7 +3,7 @@
 from importlib.metadata import version as _version
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from stillrun import _version_check  # noqa: F401  It must run before the extension loads.
+from stillrun import _choose_build  # noqa: F401  It must run before the extension loads.
 from stillrun._accelerate import accelerate, refresh, restore, status
 from stillrun._accelerate.report import Status
 from stillrun._C import Block, Report, Step

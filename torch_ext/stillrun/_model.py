@@ -94,11 +94,11 @@ class Model(_C.Caller, torch.jit.ScriptModule):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> _C.Report:
         """Tell what a call with these arguments does. It runs on copies, so it changes no argument and no state."""
-        return self._engine.rehearse(*self._arguments(args, kwargs), False)
+        return self._engine.report(*self._arguments(args, kwargs), False)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> _C.Report:
         """Like `explain`, with the time and the share of each step, from a quarter of a second of calls."""
-        return self._engine.rehearse(*self._arguments(args, kwargs), True)
+        return self._engine.report(*self._arguments(args, kwargs), True)
 
     def save(
         self, path: str | os.PathLike[str] | IO[bytes], *, packed: bool = False, _extra_files: object = None

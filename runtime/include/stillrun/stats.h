@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 namespace stillrun {
 
@@ -15,6 +16,8 @@ struct Stats {
   size_t plan_bytes = 0;    ///< An estimate.
   size_t arena_bytes = 0;   ///< Of all frames, as of the last call that each served.
   size_t weight_bytes = 0;  ///< Of the constants, in each form that is held.
+
+  std::string precision;  ///< That which was asked for, or else the narrowest format of the weights.
 };
 
 }  // namespace stillrun

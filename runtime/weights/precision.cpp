@@ -1,4 +1,4 @@
-#include "runtime/weights/reduction.h"
+#include "runtime/weights/precision.h"
 
 #include "ops/kernels/integers.h"
 #include "runtime/modes.h"

@@ -6,7 +6,7 @@
 
 #include "runtime/engine.h"
 #include "runtime/settings.h"
-#include "runtime/weights/reduction.h"
+#include "runtime/weights/precision.h"
 
 namespace stillrun {
 

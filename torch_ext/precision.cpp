@@ -1,4 +1,4 @@
-#include "torch_ext/reduction.h"
+#include "torch_ext/precision.h"
 
 #include <ATen/core/class_type.h>
 #include <pybind11/stl.h>
