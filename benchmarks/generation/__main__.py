@@ -2,10 +2,12 @@
 
 import argparse
 import copy
+import json
 import statistics
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from pydoc_data.topics import topics
 from time import perf_counter
 from typing import Any
@@ -95,6 +97,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--precisions", nargs="+", default=list(FORMS), choices=list(FORMS))
     parser.add_argument("--threads", type=int, nargs="+", default=[1], help="a run for each (default: 1)")
     parser.add_argument("--rounds", type=int, default=5, help="to take the median of (default: %(default)s)")
+    parser.add_argument("--json", type=Path, default=Path("build/generation.json"), help="(default: %(default)s)")
     options = parser.parse_args(argv)
     model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
@@ -102,6 +105,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     ours = {name: through_generate(model, prompt, name) for name in options.precisions}
     eager = through_generate(model, prompt, None)
 
+    results = {}
     for threads in options.threads:
         torch.set_num_threads(threads)
         runners = {"eager": eager}
@@ -113,26 +117,33 @@ def main(argv: Sequence[str] | None = None) -> None:
             runners |= (rivals := {f"stillrun {name}": ours[name]} | peers)
             if wrong := [one for one, runner in rivals.items() if not divergence(runner.logits, eager.logits) < most]:
                 raise SystemExit(f"{wrong[0]} does not give eager's answer")
-        report(runners, options.precisions, options.rounds)
+        results[threads] = report(runners, options.precisions, options.rounds)
+    options.json.write_text(json.dumps(results, indent=2))
 
 
-def report(runners: dict[str, Runner], precisions: Sequence[str], rounds: int) -> None:
+def report(runners: dict[str, Runner], precisions: Sequence[str], rounds: int) -> dict[str, Any]:
+    """Prints the table. Gives, for each precision, the rows of stillrun and of the peer that decodes faster."""
     speeds = {}
     for name, times in take_turns(runners, range(rounds), lambda name: runners[name].turn()).items():
         if isinstance(times, Failure):
             raise SystemExit(f"{name} failed: {times.reason}")
         speeds[name] = PROMPT / statistics.median(times[::2]), 1 / statistics.median(times[1::2])
-    rows = [
+    rows: list[list[Any]] = [
         [name, *speeds[name], speeds[name][1] * one.weight_bytes / 1e9, divergence(one.logits, runners["eager"].logits)]
         for name, one in runners.items()
     ]
     threads = f"{torch.get_num_threads()} thread(s)"
     print(f"\n{machine.cpu_name()}, {threads}, which sum memory at {bandwidth() / 1e9:.1f} GB/s\n")
     print(tabulate(rows, ["runner", "prompt, tokens/s", "decode", "weights, GB/s", "divergence"], floatfmt=".3g"), "\n")
+    pairs = {}
+    named = [dict(zip(("name", "prompt", "decode", "GB/s", "divergence"), row, strict=True)) for row in rows]
     for name in precisions:
-        peers = [speed for peer, speed in speeds.items() if peer.startswith(f"llama.cpp {FORMS[name][0]}")]
-        reading, decoding = (speeds[f"stillrun {name}"][part] / max(peer[part] for peer in peers) for part in (0, 1))
+        (own,) = (row for row in named if row["name"] == f"stillrun {name}")
+        peers = [row for row in named if row["name"].startswith(f"llama.cpp {FORMS[name][0]}")]
+        reading, decoding = (own[part] / max(peer[part] for peer in peers) for part in ("prompt", "decode"))
+        pairs[name] = own, max(peers, key=lambda peer: peer["decode"])
         print(f"{name} against {FORMS[name][0]}: the prompt {reading:.2f}x, decoding {decoding:.2f}x", flush=True)
+    return pairs
 
 
 if __name__ == "__main__":

@@ -2,11 +2,13 @@
 
 import argparse
 import io
+import json
 import logging
 import statistics
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -107,17 +109,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--threads", type=int, default=1, help="for every runner (default: %(default)s)")
     add("--seconds", type=float, default=15.0, help="of timing for a model, shared by the runners (default: 15)")
     add("--rounds", type=int, default=15, help="to take the median of (default: %(default)s)")
+    add("--json", type=Path, default=Path("build/precision.json"), help="where to save (default: %(default)s)")
     options = parser.parse_args(argv)
     if unknown := [name for name in options.subjects if name not in (*SUBJECTS, LANGUAGE)]:
         parser.error(f"no subject is called '{unknown[0]}'")
     torch.set_num_threads(options.threads)
 
     print(f"{machine.cpu_name()}, {options.threads} thread(s), torch {torch.__version__}\n")
-    subjects = []
+    subjects = {}
     for name in (name for name in options.subjects if name != LANGUAGE):
-        subjects.append(measure(SUBJECTS[name](), options.runners, options.seconds, options.rounds))
-        print(f"{name}\n\n{table(subjects[-1])}\n", flush=True)
-    print(*(contest(ours, peers, subjects) for ours, peers in CONTESTS), sep="")
+        subjects[name] = measure(SUBJECTS[name](), options.runners, options.seconds, options.rounds)
+        print(f"{name}\n\n{table(subjects[name])}\n", flush=True)
+    print(*(contest(ours, peers, list(subjects.values())) for ours, peers in CONTESTS), sep="")
+    options.json.write_text(json.dumps(subjects, default=asdict, indent=2))
     if LANGUAGE in options.subjects:
         with torch.no_grad():
             print(

@@ -123,6 +123,18 @@ def test_the_chart_has_a_bar_for_stillrun_and_for_the_best_peer(tmp_path):
     assert "3.0x aoti" in (tmp_path / "chart.svg").read_text()
 
 
+def test_the_chart_shows_rounded_speeds_beside_their_errors():
+    times = {"float32": 12, "int8-calibrated": 3, "openvino-int8": 4, "onnxruntime-int8": 6}
+    runners = {name: {"timing": {"median_us": time}, "error": time / 100} for name, time in times.items()}
+    assert chart.int8({"model": runners}).rows["model"] == [
+        (4, "4.0x stillrun, error 0.03"),
+        (3, "3.0x OpenVINO, error 0.04"),
+        (2, "2.0x ONNX Runtime, error 0.06"),
+    ]
+    peer = {"name": "llama.cpp Q4_0, flash", "decode": 58.3, "divergence": 0.21}
+    assert chart.decoding({"1": {"int4": [peer]}}).rows == {"int4": [(58.3, "58 llama.cpp Q4_0, divergence 0.2")]}
+
+
 def test_times_are_microseconds_a_call():
     timings = time_interleaved({"sleep": Job(time.sleep, (0.002,)), "nothing": Job(int, ())}, 0.06, 3)
     assert timings["nothing"].median_us < 2000 <= timings["sleep"].median_us
