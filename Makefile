@@ -12,6 +12,8 @@
 #   make serving    time calls from C++, and the example server under wrk
 #   make soak       run the soak tests in full, and print their figures
 #   make installs   install the wheel, the sdist and the repository into fresh environments, and run a model in each
+#   make wheels     build a manylinux wheel for PYTHON and each supported torch, and try it
+#   make arm        cross-compile for aarch64, and run the C++ tests and files of x86 under QEMU
 #   make ray        score a data set on Ray actors, in a network namespace with loopback alone
 #   make sanitize   run the C++ tests under ASan and UBSan, and the concurrency tests under TSan
 #   make no-torchscript  build the C++ library without TorchScript, and run MiniLM on it
@@ -21,7 +23,9 @@
 # The Python that creates .venv, and pip's arguments for the torch that goes in it: a requirement with any
 # --index-url, or a wheel. Both count only when an environment is created.
 PYTHON ?= python3
-TORCH ?= $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
+PINNED_TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
+OLDER_TORCH := torch==2.15.0
+TORCH ?= $(PINNED_TORCH)
 
 CLANG_FORMAT ?= clang-format-14
 CLANG_TIDY ?= clang-tidy-22
@@ -36,22 +40,23 @@ CONFIGURE := $(CMAKE) -S . -G Ninja -C cmake/host.cmake -DPython_EXECUTABLE="$(B
 CTEST := "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: demo test test-2.15 build extension cxx-tests bench precision generation drop-in startup serving soak installs ray sanitize no-torchscript lint format
+.PHONY: demo test test-2.15 build extension cxx-tests bench precision generation drop-in startup serving soak installs ray sanitize no-torchscript arm wheels lint format
 .NOTPARALLEL:
 
 demo: build .venv/.extra-bench
 	$(RUN) benchmarks small --runners builtin --seconds 1 --explain deep_wide_b1 --json build/demo.json
 
+# The processes share the cores, so their idle threads must not spin.
 test: cxx-tests .venv/.extra-test
-	$(CTEST) build/cmake
-	$(RUN) pytest $(ARGS)
+	$(CTEST) build/cmake --parallel 2
+	OMP_WAIT_POLICY=passive $(RUN) pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 
 # Each torch needs a build of its own, and the package is built in place. tar keeps the times, so little compiles twice.
 test-2.15:
 	mkdir -p build/torch-2.15
 	cd build/torch-2.15 && rm -rf $(shell git ls-files | cut -d/ -f1 | sort -u)
 	git ls-files -z --cached --others --exclude-standard | tar --null --ignore-failed-read -cT - | tar -xC build/torch-2.15
-	$(MAKE) -C build/torch-2.15 test TORCH=torch==2.15.0
+	$(MAKE) -C build/torch-2.15 test TORCH=$(OLDER_TORCH)
 
 build: extension .venv/.editable
 
@@ -87,6 +92,9 @@ soak: cxx-tests .venv/.extra-test
 installs: .venv/.extra-installs
 	bash .ci/installs "$(BIN)/python" $(TORCH)
 
+wheels: .venv/.extra-wheels
+	bash .ci/wheels "$(BIN)/python" $(PYTHON) $(OLDER_TORCH) $(PINNED_TORCH)
+
 # Ray probes the network when it starts. Only root may make a network namespace without one for users around it.
 ray: build .venv/.extra-ray
 	RAY_USAGE_STATS_ENABLED=0 PYTHONPATH=tests unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user) \
@@ -99,6 +107,23 @@ sanitize: .venv/.tools
 	$(CONFIGURE) -B build/tsan -DSTILLRUN_PYTHON=OFF -DSTILLRUN_SANITIZE=thread
 	$(CMAKE) --build build/tsan --target runtime_tests
 	GTEST_FILTER='Concurrency.*' $(CTEST) build/tsan --tests-regex runtime_tests
+
+# The first has NEON alone, and the second sdot and bfdot too. QEMU is slow at the two features left off.
+ARM_CPUS ?= cortex-a72 max,sve=off,pauth=off
+
+arm: build build/arm/site .venv/.extra-test
+	$(CONFIGURE) -B build/arm --toolchain cmake/aarch64.cmake -DSTILLRUN_PYTHON=OFF \
+	  -DSTILLRUN_TORCH_DIR="$(CURDIR)/build/arm/site/torch"
+	$(CMAKE) --build build/arm
+	printf '%s\n' $(ARM_CPUS) | xargs -P 0 -I {} env QEMU_CPU={} $(CTEST) build/arm
+	PYTHONPATH=tests $(RUN) embedding.arm $(ARM_CPUS)
+
+# LibTorch links two of CUDA's libraries, even for the CPU.
+build/arm/site: .venv/.tools
+	$(PIP) --quiet --upgrade --no-compile --no-deps --only-binary :all: --target $@ \
+	  $(foreach glibc,2_28 2_25 2_17,--platform manylinux_$(glibc)_aarch64) --platform manylinux2014_aarch64 \
+	  $(PINNED_TORCH) 'nvidia-cuda-runtime==13.*' 'nvidia-cuda-cupti==13.*'
+	@touch $@
 
 no-torchscript: build .venv/.extra-test
 	$(CONFIGURE) -B build/no-torchscript -DSTILLRUN_TORCHSCRIPT=OFF -DSTILLRUN_PYTHON=OFF -DSTILLRUN_TESTS=OFF

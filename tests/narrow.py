@@ -1,9 +1,17 @@
 """Models and measures for the tests of precision."""
 
+from pathlib import Path
+
 import torch
 from torch import nn
 
 from stillrun._trees import leaves
+
+LIMITS = {"bfloat16": 0.006, "int8": 0.05, "int4": 0.15}  # For the error of the models below.
+
+# Each file there is a `Residual(8)` with calibration, or in that dtype. Its answers are those of float32.
+STORED = Path(__file__).parent / "precision" / "stored"
+STORED_LIMITS = {"bfloat16": 0.006, "float16": 0.001, "int8": 0.03, "int4": 0.1}
 
 
 def error(got, expected):

@@ -1,5 +1,6 @@
 """Builds and starts C++ programs as a user would: against the package that `cmake --install` gives."""
 
+import fcntl
 import os
 import subprocess
 from collections.abc import Iterator
@@ -36,7 +37,10 @@ def run(*command: str | Path) -> str:
 def install() -> Path:
     """Installs what `make build` built, and gives the prefix."""
     prefix = FOLDER / "prefix"
-    run(CMAKE, "--install", ROOT / "build" / "cmake", "--prefix", prefix)
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with (FOLDER / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Tests run in several processes.
+        run(CMAKE, "--install", ROOT / "build" / "cmake", "--prefix", prefix)
     return prefix
 
 

@@ -5,9 +5,7 @@ import torch
 from torch import nn
 
 import stillrun
-from narrow import MODELS, Residual, Tied, error, mlp, precisions, weighted
-
-LIMITS = {"bfloat16": 0.006, "int8": 0.05, "int4": 0.15}
+from narrow import LIMITS, MODELS, Residual, Tied, error, mlp, precisions, weighted
 
 
 def reduced(name, precision, calibrated, **options):

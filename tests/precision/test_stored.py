@@ -4,18 +4,15 @@ import copy
 import io
 import json
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import stillrun
-from narrow import MODELS, Residual, error, mlp, precisions
+from narrow import MODELS, STORED, STORED_LIMITS, Residual, error, mlp, precisions
 from stillrun import _torchscript as jit
 from stillrun._cli.main import main
-
-STORED = Path(__file__).parent / "stored"
 
 
 def through_a_parent(fast):
@@ -58,14 +55,13 @@ def test_a_frozen_script_is_rounded_again_as_it_loads():
     assert precisions(loaded.explain(x)) == ["int8"] * 3 and torch.equal(loaded(x), fast(x))
 
 
-@pytest.mark.parametrize("name", ["bfloat16", "float16", "int8", "int4"])
+@pytest.mark.parametrize("name", STORED_LIMITS)
 def test_files_of_format_2_still_open(name):
-    """Each is a `Residual(8)` with calibration, or in that dtype. The answers are those of float32."""
     x, expected = torch.load(STORED / "answers.pt")
     fast = stillrun.load(STORED / f"v2_{name}.stillrun", verify=True)
     x = x.half() if name == "float16" else x
     assert name in precisions(fast.explain(x))
-    assert error(fast(x), expected) < {"bfloat16": 0.006, "float16": 0.001, "int8": 0.03, "int4": 0.1}[name]
+    assert error(fast(x), expected) < STORED_LIMITS[name]
 
 
 def test_the_commands_take_it_and_print_the_error(tmp_path, capfd):
