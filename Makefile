@@ -108,14 +108,15 @@ sanitize: .venv/.tools
 	$(CMAKE) --build build/tsan --target runtime_tests
 	GTEST_FILTER='Concurrency.*' $(CTEST) build/tsan --tests-regex runtime_tests
 
-# The first has NEON alone, and the second sdot and bfdot too. QEMU is slow at the two features left off.
-ARM_CPUS ?= cortex-a72 max,sve=off,pauth=off
+# The first has NEON alone, and the second sdot and bfdot too. QEMU is slow at the features left off.
+ARM_CPUS ?= a64fx,sve=off max,sve=off,pauth=off
 
 arm: build build/arm/site .venv/.extra-test
 	$(CONFIGURE) -B build/arm --toolchain cmake/aarch64.cmake -DSTILLRUN_PYTHON=OFF \
 	  -DSTILLRUN_TORCH_DIR="$(CURDIR)/build/arm/site/torch"
 	$(CMAKE) --build build/arm
-	printf '%s\n' $(ARM_CPUS) | xargs -P 0 -I {} env QEMU_CPU={} $(CTEST) build/arm
+	cd build/arm && mkdir -p $(ARM_CPUS)
+	printf '%s\n' $(ARM_CPUS) | xargs -P 0 -I {} env QEMU_CPU={} TEST_TMPDIR="$(CURDIR)/build/arm/{}" $(CTEST) build/arm
 	PYTHONPATH=tests $(RUN) embedding.arm $(ARM_CPUS)
 
 # LibTorch links two of CUDA's libraries, even for the CPU.

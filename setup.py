@@ -2,7 +2,7 @@
 
 import os
 import sys
-from importlib.metadata import distribution
+from importlib.util import find_spec
 from pathlib import Path
 from runpy import run_path
 from subprocess import check_call
@@ -18,8 +18,15 @@ BUILD = ROOT / "build"
 CMAKE = Path(cmake.CMAKE_BIN_DIR, "cmake")
 NINJA = Path(ninja.BIN_DIR, "ninja")
 
+
+def installed_torch() -> str:
+    if not (spec := find_spec("torch")) or not spec.submodule_search_locations:
+        raise SystemExit("stillrun is built against torch, which is not installed")
+    return spec.submodule_search_locations[0]
+
+
 # The package holds a build for each of these. `make wheels` names several, the oldest first.
-TORCH_DIRS = os.environ.get("STILLRUN_TORCH_DIRS") or str(distribution("torch").locate_file("torch"))
+TORCH_DIRS = os.environ.get("STILLRUN_TORCH_DIRS") or installed_torch()
 TORCHES = TORCH_DIRS.split(os.pathsep)
 
 

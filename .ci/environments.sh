@@ -1,6 +1,7 @@
 # What `installs` and `wheels` share: fresh environments, in a folder outside the checkout that goes at the end.
 
 set -euo pipefail
+SCRATCH=${SCRATCH:+$(realpath "$SCRATCH")}
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 root=$PWD
 

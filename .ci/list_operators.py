@@ -29,8 +29,9 @@ faster.""",
     "aten": """## Tier 2: ATen, into the arena
 
 ATen computes these without ending the plan. Pointwise operators write straight into planned memory. For the others,
-planning runs the operator once to learn its shapes, and each call copies its results. A call that tier 1 declines comes
-here too, unless it writes in place, draws random numbers or has a shape that depends on data.""",
+planning runs the operator once to learn its shapes, and each call copies its results. Most calls that tier 1 declines
+come here too. Those fall back that write in place, draw random numbers or have a shape that depends on data, and so do
+declined calls of batch and instance norms, attention, recurrent layers and `embedding_bag`, among others.""",
 }
 
 FALLBACK = """## Tier 3: the fallback

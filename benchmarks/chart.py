@@ -47,7 +47,7 @@ def decoding(results: dict[str, Any]) -> Panel:
         error = f", divergence {runner['divergence']:.1g}" if runner["divergence"] > 1e-5 else ""
         return runner["decode"], f"{runner['decode']:.0f} {runner['name'].partition(',')[0]}{error}"
 
-    rows = {precision: [bar(runner) for runner in pair] for precision, pair in results["1"].items()}
+    rows = {precision: [bar(runner) for runner in pair] for precision, pair in results.items()}
     return Panel("Decoding with SmolLM2-135M", "tokens a second", rows)
 
 
@@ -81,16 +81,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
     parser.add_argument("results", type=Path, help="from `python -m benchmarks small large`")
     parser.add_argument("chart", type=Path, help="the .svg or .png to write")
-    parser.add_argument("--precision", type=Path, help="from `make precision`, on the same machine")
-    parser.add_argument("--generation", type=Path, help="from `make generation`, on the same machine")
+    parser.add_argument("--precision", type=Path, help="from `make precision`")
+    parser.add_argument("--generation", type=Path, help="from `make generation`")
     options = parser.parse_args(argv)
 
     results = json.loads(options.results.read_text())
     for name in GROUPS:
         if name not in results["groups"] or not all(row["vs eager"] for row in results["groups"][name]["rows"]):
             parser.error(f"the chart needs the times of stillrun and eager on the {name} workloads")
-    sources = ((int8, options.precision), (decoding, options.generation))
-    more = [panel_of(json.loads(path.read_text())) for panel_of, path in sources if path]
+    more, cpu, threads = [], results["machine"]["cpu"], str(results["machine"]["threads"])
+    for panel_of, path in ((int8, options.precision), (decoding, options.generation)):
+        if path:
+            saved = json.loads(path.read_text())
+            if saved["cpu"] != cpu or threads not in saved["threads"]:
+                parser.error(f"{path} was not measured on {threads} thread(s) of {cpu}")
+            more.append(panel_of(saved["threads"][threads]))
     # A fixed salt and no date give the same file for the same figures.
     with rc_context({"svg.hashsalt": "stillrun", "axes.spines.top": False, "axes.spines.right": False}):
         draw(results, *more).savefig(options.chart, metadata={"Date": None})

@@ -1,6 +1,7 @@
 #include "torch_ext/caller.h"
 
 #include <c10/util/ScopeExit.h>
+#include <sys/syscall.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/jit/frontend/tracer.h>
@@ -199,7 +200,8 @@ void divert_caller(py::handle caller, bool all) {
 }
 
 void check_signals() {
-  if (::gettid() == ::getpid()) {  // Handlers run on the main thread alone, so others need not wait for the GIL.
+  // Handlers run on the main thread alone, so others need not wait for the GIL. The wheels' glibc has no gettid().
+  if (::syscall(SYS_gettid) == ::getpid()) {
     const py::gil_scoped_acquire acquire;
     if (PyErr_CheckSignals() != 0) {
       throw py::error_already_set();

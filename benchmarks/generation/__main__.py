@@ -118,7 +118,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             if wrong := [one for one, runner in rivals.items() if not divergence(runner.logits, eager.logits) < most]:
                 raise SystemExit(f"{wrong[0]} does not give eager's answer")
         results[threads] = report(runners, options.precisions, options.rounds)
-    options.json.write_text(json.dumps(results, indent=2))
+    options.json.write_text(json.dumps({"cpu": machine.cpu_name(), "threads": results}, indent=2))
 
 
 def report(runners: dict[str, Runner], precisions: Sequence[str], rounds: int) -> dict[str, Any]:

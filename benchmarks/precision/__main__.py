@@ -121,7 +121,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         subjects[name] = measure(SUBJECTS[name](), options.runners, options.seconds, options.rounds)
         print(f"{name}\n\n{table(subjects[name])}\n", flush=True)
     print(*(contest(ours, peers, list(subjects.values())) for ours, peers in CONTESTS), sep="")
-    options.json.write_text(json.dumps(subjects, default=asdict, indent=2))
+    if subjects:
+        saved = {"cpu": machine.cpu_name(), "threads": {options.threads: subjects}}
+        options.json.write_text(json.dumps(saved, default=asdict, indent=2))
     if LANGUAGE in options.subjects:
         with torch.no_grad():
             print(

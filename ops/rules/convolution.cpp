@@ -147,8 +147,7 @@ std::optional<kernels::PanelLayout> panels(const c10::FunctionSchema& schema, co
   const kernels::PanelLayout layout{
       groups.toInt(), sizes[0] / groups.toInt(), sizes[2], sizes[3], sizes[1], strides[0], strides[2], strides[3],
       strides[1]};
-  const bool is_depthwise = layout.columns == 1 && layout.inputs == 1 && !transposed;
-  return is_depthwise ? std::nullopt : std::optional(layout.canonical());
+  return is_depthwise(layout) && !transposed ? std::nullopt : std::optional(layout.canonical());
 }
 
 }  // namespace

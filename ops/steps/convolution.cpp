@@ -22,7 +22,7 @@ kernels::Convolution Convolution::as_kernel(const Step& step) const {
 
 std::optional<kernels::PanelLayout> Convolution::panels_for_codes(const Step& step, const Trace& /*trace*/) const {
   const kernels::PanelLayout layout = panels_of(as_kernel(step));
-  return transposed || (layout.columns == 1 && layout.inputs == 1) ? std::nullopt : std::optional(layout);
+  return transposed || is_depthwise(layout) ? std::nullopt : std::optional(layout);
 }
 
 kernels::KernelPtr Convolution::lower(const Step& step, Lowering& lowering) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/kernels/convolution/convolution.h"
 #include "ops/steps/contraction.h"
 #include "ops/steps/sliding.h"
 

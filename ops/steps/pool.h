@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/kernels/convolution/pool.h"
 #include "ops/steps/sliding.h"
 
 namespace stillrun::ops {

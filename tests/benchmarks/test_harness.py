@@ -122,6 +122,10 @@ def test_the_chart_has_a_bar_for_stillrun_and_for_the_best_peer(tmp_path):
     chart.main([str(tmp_path / "results.json"), str(tmp_path / "chart.svg")])
     assert "3.0x aoti" in (tmp_path / "chart.svg").read_text()
 
+    (tmp_path / "other.json").write_text(json.dumps({"cpu": "another CPU", "threads": {"1": {}}}))
+    with pytest.raises(SystemExit):
+        chart.main([str(tmp_path / "results.json"), "chart.svg", f"--precision={tmp_path / 'other.json'}"])
+
 
 def test_the_chart_shows_rounded_speeds_beside_their_errors():
     times = {"float32": 12, "int8-calibrated": 3, "openvino-int8": 4, "onnxruntime-int8": 6}
@@ -132,7 +136,7 @@ def test_the_chart_shows_rounded_speeds_beside_their_errors():
         (2, "2.0x ONNX Runtime, error 0.06"),
     ]
     peer = {"name": "llama.cpp Q4_0, flash", "decode": 58.3, "divergence": 0.21}
-    assert chart.decoding({"1": {"int4": [peer]}}).rows == {"int4": [(58.3, "58 llama.cpp Q4_0, divergence 0.2")]}
+    assert chart.decoding({"int4": [peer]}).rows == {"int4": [(58.3, "58 llama.cpp Q4_0, divergence 0.2")]}
 
 
 def test_times_are_microseconds_a_call():

@@ -90,3 +90,17 @@ def test_a_layer_that_is_called_with_two_ranges_clips_neither():
     model, x = Twice().eval(), torch.randn(20, 64)
     fast = stillrun.compile(by_pt2e(model, x), x)
     assert weighted(fast.explain(x)) == [("coded_gemm", "int8")] * 2 and error(fast(x), model(x)) < 0.03
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("factor", torch.tensor(5, dtype=torch.int8))
+
+    def forward(self, x):
+        return x * torch.ops.quantized_decomposed.dequantize_per_tensor(self.factor, 0.5, 1, -128, 127, torch.int8)
+
+
+def test_a_quantised_scalar_keeps_its_value():
+    x = torch.randn(3, 4)
+    assert torch.equal(stillrun.compile(Scaled().eval(), x)(x), x * 2)

@@ -29,3 +29,8 @@ def test_each_variant_of_a_release_gets_its_build(version, builds):
 def test_another_release_is_refused_by_name(version, builds):
     with pytest.raises(ImportError, match=rf"against torch 2.15.0 and 2.16.0, but torch {version} is .* torch==2.16.0"):
         build_for(version, builds)
+
+
+def test_a_clone_that_has_not_been_built_says_so(tmp_path):
+    with pytest.raises(ImportError, match="has not been built"):
+        build_for("2.16.0", tmp_path / "absent")

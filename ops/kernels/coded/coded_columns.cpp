@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ops/kernels/convolution/convolution.h"
+#include "ops/kernels/convolution/methods.h"
 
 namespace stillrun::kernels {
 namespace {

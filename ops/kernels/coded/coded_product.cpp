@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "ops/kernels/coded/coded_columns.h"
-#include "ops/kernels/convolution/convolution.h"
 #include "ops/kernels/convolution/convolution_schedule.h"
+#include "ops/kernels/convolution/methods.h"
 #include "ops/kernels/convolution/window_bands.h"
 #include "ops/kernels/loop_nest.h"
 

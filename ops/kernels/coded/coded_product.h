@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ops/kernels/coded/coding.h"
-#include "ops/kernels/convolution/window.h"
+#include "ops/kernels/convolution/convolution.h"
 #include "ops/kernels/product/gemm.h"
 
 // Products and convolutions whose left operand is codes. The strides of codes count codes. They are one kernel: the

@@ -1,6 +1,6 @@
-#include "ops/kernels/convolution/convolution.h"
-
 #include <algorithm>
+
+#include "ops/kernels/convolution/methods.h"
 
 namespace stillrun::kernels {
 namespace {
@@ -86,8 +86,7 @@ KernelPtr make_kernel(const Convolution& work, Target target) {
   if (work.transposed) {
     return make_convolution_in_parts(work, target);
   }
-  const Filters filters(work);
-  if (filters.inputs == 1 && filters.outputs == 1) {
+  if (is_depthwise(panels_of(work))) {
     return make_depthwise_convolution(work, target);
   }
   const std::optional<int> tile = work.allows_winograd ? winograd_tile(work, target.isa) : std::nullopt;

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "ops/kernels/convolution/convolution.h"
 #include "ops/kernels/convolution/convolution_schedule.h"
+#include "ops/kernels/convolution/methods.h"
 #include "ops/kernels/convolution/window_bands.h"
 #include "ops/kernels/formats/panel_reader.h"
 

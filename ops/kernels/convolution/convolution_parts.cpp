@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ops/kernels/convolution/convolution.h"
+#include "ops/kernels/convolution/methods.h"
 
 namespace stillrun::kernels {
 namespace {
@@ -80,7 +80,7 @@ class ConvolutionInParts final : public Kernel {
   std::optional<Packing> packing() const override { return parts_[0].kernel->packing(); }
 
   void run(const Operands& operands) const override {
-    std::array<void*, 5> inputs{};
+    std::array<void*, EpilogueOperands::kInputs> inputs{};
     std::copy_n(operands.inputs, inputs.size(), inputs.begin());
     auto* const addend = static_cast<float*>(inputs.back());
     for (const Part& part : parts_) {

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "ops/kernels/convolution/convolution.h"
+#include "ops/kernels/convolution/methods.h"
 #include "ops/kernels/convolution/window_bands.h"
 #include "ops/kernels/parallel.h"
 

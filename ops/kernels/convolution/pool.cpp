@@ -1,3 +1,5 @@
+#include "ops/kernels/convolution/pool.h"
+
 #include "ops/kernels/convolution/window_geometry.h"
 #include "ops/kernels/parallel.h"
 

@@ -1,5 +1,5 @@
-#include "ops/kernels/convolution/convolution.h"
 #include "ops/kernels/convolution/convolution_schedule.h"
+#include "ops/kernels/convolution/methods.h"
 #include "ops/kernels/convolution/winograd_filters.h"
 #include "ops/kernels/formats/panel_reader.h"
 

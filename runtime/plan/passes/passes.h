@@ -25,7 +25,7 @@ void hoist_from_loops(ops::Trace& trace);
 /// Does in one go the products of one weight with evenly spaced slices of one tensor, as an unrolled loop has them.
 void batch_products(ops::Trace& trace);
 
-/// The evaluator. Folds the scaling and summing of products, and then an activation, into the products' epilogues,
+/// Folds the scaling and summing of products, and then an activation, into the products' epilogues,
 /// so that a sum of products accumulates in one destination.
 void accumulate_products(ops::Trace& trace);
 

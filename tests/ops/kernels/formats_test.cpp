@@ -1,6 +1,6 @@
 #include <set>
 
-#include "ops/kernels/convolution/window.h"
+#include "ops/kernels/convolution/convolution.h"
 #include "ops/kernels/product/gemm.h"
 #include "tests/ops/kernels/harness.h"
 

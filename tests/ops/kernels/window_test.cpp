@@ -1,7 +1,8 @@
 #include <limits>
 #include <random>
 
-#include "ops/kernels/convolution/convolution.h"
+#include "ops/kernels/convolution/methods.h"
+#include "ops/kernels/convolution/pool.h"
 #include "tests/ops/kernels/harness.h"
 
 namespace stillrun::kernels::testing {

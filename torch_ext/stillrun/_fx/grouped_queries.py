@@ -5,9 +5,7 @@ from typing import Any
 from torch import fx
 
 from stillrun._fx.builder import example_of
-from stillrun._fx.operators import aten
-
-RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+from stillrun._fx.operators import RESHAPES, aten
 
 
 def unrepeated(node: Any, reader: fx.Node) -> fx.Node | None:

@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from stillrun._fx.builder import Builder, Value
 
 aten = torch.ops.aten
+RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 
 NUMBERS = ("bool", "int", "float", "complex", "number")
 

@@ -15,10 +15,9 @@ from torch import Tensor, fx
 from stillrun import _C
 from stillrun._fx.builder import Builder, example_of
 from stillrun._fx.graph import named_arguments
-from stillrun._fx.operators import aten
+from stillrun._fx.operators import RESHAPES, aten
 
 FAMILIES = ("torchao", "quantized_decomposed")
-RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 TRANSPOSES = (aten.t.default, aten.permute.default)
 CASTS = (aten._to_copy.default, aten.to.dtype)
 RUN = 32  # The kernels' groups are multiples of it.
@@ -87,7 +86,7 @@ class Rewriter:
         """None unless it is a constant, or a view of one."""
         if not isinstance(node, fx.Node):
             return node
-        if node.target in RESHAPES + TRANSPOSES and not any(isinstance(x, fx.Node) for x in node.all_input_nodes[1:]):
+        if node.target in RESHAPES + TRANSPOSES and len(node.all_input_nodes) == 1:
             base = self.constant(node.args[0])
             return None if base is None else node.target(base, *node.args[1:])
         return self.held.get(node.name) if node.op == "placeholder" else None
@@ -113,10 +112,10 @@ class Rewriter:
         if any(given[name] is None and x is not None for name, x in nodes.items()):
             return
         integers, scales = given["input"], torch.as_tensor(given.get("scales", given.get("scale")))
-        block = given.get("block_size", [0, 0])
-        axis = given.get("axis", 1 if block[0] == len(integers) and block[-1] == 1 else 0)
         if integers.dim() < 2 or integers.is_floating_point():
             return
+        block = given.get("block_size", [0, 0])
+        axis = given.get("axis", 1 if block[0] == len(integers) and block[-1] == 1 else 0)
         scales = scales.expand(integers.shape[axis]) if scales.numel() == 1 and scales.dim() < 2 else scales
         scales = scales.reshape(integers.shape[axis], -1) if scales.numel() % integers.shape[axis] == 0 else scales[:0]
         target: Any = node.target
@@ -179,7 +178,7 @@ def range_of(rounded: Any) -> tuple[float, float]:
 
 
 def advice_for(weight: Tensor, scales: Tensor, axis: int, rounded: Any, limits: tuple[float, float]) -> list[_C.Advice]:
-    """None if no format holds the weight exactly. It then stays in floats."""
+    """Empty if no format holds the weight exactly. It then stays in floats."""
     rows = weight.movedim(axis, 0).flatten(1)
     groups = scales.shape[1] if scales.numel() else 0
     if not groups or (groups > 1 and (weight.dim() > 2 or rows.shape[1] % (groups * RUN))):
