@@ -94,7 +94,7 @@ include(cmake/package.cmake)
 
 if(STILLRUN_PYTHON)
   Python_add_library(stillrun_python MODULE WITH_SOABI torch_ext/module.cpp torch_ext/builder.cpp torch_ext/caller.cpp
-    torch_ext/precision.cpp torch_ext/watch.cpp)
+    torch_ext/weights.cpp torch_ext/watch.cpp)
   target_link_libraries(stillrun_python PRIVATE stillrun torch_python)
   set_target_properties(stillrun_python PROPERTIES OUTPUT_NAME _C CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
 

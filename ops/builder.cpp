@@ -43,7 +43,7 @@ void Builder::put(Place& place, const TensorView& value, const TensorSpec& eager
   place.buffer = value.buffer;
   place.offset = value.offset;
   place.borrowed = false;
-  place.twin = {};
+  place.float32_copy = {};
   place.rearranged =
       same_layout(value, eager) ? nullptr : std::make_shared<std::pair<TensorSpec, TensorView>>(eager, value);
 }
@@ -101,20 +101,20 @@ TensorView Builder::settle(const at::Tensor& tensor) {
   return read(tensor);
 }
 
-std::optional<at::Tensor> Builder::twin_of(const at::Tensor& half) {
+std::optional<at::Tensor> Builder::float32_copy_of(const at::Tensor& half) {
   const Place& at = place(half);
-  if (!at.twin || in_loop() || trace.buffers[at.buffer].overwritten) {  // A later trip may write to it.
+  if (!at.float32_copy || in_loop() || trace.buffers[at.buffer].overwritten) {  // A later trip may write to it.
     return std::nullopt;
   }
   TensorSpec spec = spec_of(half);
   spec.dtype = c10::kFloat;
-  return make_header(at.twin, spec, half.storage_offset());
+  return make_header(at.float32_copy, spec, half.storage_offset());
 }
 
-void Builder::set_twin(const at::Tensor& half, const at::Tensor& wide) {
+void Builder::set_float32_copy(const at::Tensor& half, const at::Tensor& wide) {
   Place& at = place(half);
   moves_.emplace_back(&at, at);
-  at.twin = in_loop() ? c10::Storage() : wide.storage();
+  at.float32_copy = in_loop() ? c10::Storage() : wide.storage();
 }
 
 void Builder::emit(Step step) {

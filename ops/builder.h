@@ -45,10 +45,10 @@ class Builder {
   TensorView settle(const at::Tensor& tensor);
 
   /// The same elements in float32, as they were before they were rounded to half precision, if those are at hand.
-  std::optional<at::Tensor> twin_of(const at::Tensor& half);
+  std::optional<at::Tensor> float32_copy_of(const at::Tensor& half);
 
   /// The two fill their storages, with the same strides.
-  void set_twin(const at::Tensor& half, const at::Tensor& wide);
+  void set_float32_copy(const at::Tensor& half, const at::Tensor& wide);
 
   void emit(Step step);
   template <class Kind>
@@ -91,7 +91,7 @@ class Builder {
     bool pinned = false;  // It stands for part of another storage, so it cannot move.
     size_t serial = 0;
     std::shared_ptr<const std::pair<TensorSpec, TensorView>> rearranged;  // Eager's layout and the real one.
-    c10::Storage twin;
+    c10::Storage float32_copy;
   };
 
   Place& place(const at::Tensor& tensor);

@@ -15,7 +15,7 @@
 #include "runtime/program/passes/passes.h"
 #include "runtime/settings.h"
 #include "runtime/weights/ownership.h"
-#include "runtime/weights/precision.h"
+#include "runtime/weights/quantize.h"
 
 namespace stillrun {
 namespace {
@@ -67,10 +67,10 @@ Engine::Engine(const Program& source, const Options& options, Quiet /*quiet*/)
   weights_->settle();
 }
 
-Engine::Engine(const Program& source, const Options& options) : Engine(source, options, std::span<const Advice>()) {}
+Engine::Engine(const Program& source, const Options& options) : Engine(source, options, std::span<const QuantSpec>()) {}
 
-Engine::Engine(const Program& source, const Options& options, std::span<const Advice> advice)
-    : Engine(reduce(source, options.precision, advice).program, options, Quiet()) {
+Engine::Engine(const Program& source, const Options& options, std::span<const QuantSpec> specs)
+    : Engine(quantize(source, options.precision, specs).program, options, Quiet()) {
   if (trains_) {
     TORCH_WARN(
         "stillrun: the model is in training mode, so dropout is random and batch norm uses each batch's statistics. "
@@ -95,7 +95,7 @@ const char* Engine::narrowest_format() const {
 }
 
 std::optional<c10::IValue> Engine::plain_attribute(const std::string& name) const {
-  const std::unique_lock turn = turns_.take();
+  const std::unique_lock turn = state_lock_.take();
   const ObjectPtr& root = program_.root;
   if (!root->type()->hasAttribute(name) || !is_plain_data(root->getAttr(name))) {
     return std::nullopt;
@@ -116,11 +116,11 @@ const Method& Engine::method(std::string_view name) const {
 
 c10::IValue Engine::run(const Method& method, std::span<c10::IValue> arguments, Interrupts interrupts) const {
   check_arguments(method, arguments);
-  std::optional<Turns::Call> turn;
+  std::optional<StateLock::Call> turn;
   if (writes_state_) {
     TORCH_CHECK(!c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE),
                 "stillrun: the model writes state, where a call under FakeTensorMode would leave fake tensors");
-    turn.emplace(turns_);
+    turn.emplace(state_lock_);
   }
   const InferenceModes modes;
   return method.executor->run(arguments, interrupts);
@@ -159,13 +159,13 @@ Report Engine::report(const Method& method, std::span<const c10::IValue> argumen
 }
 
 void Engine::with_program(c10::function_ref<void(const Program&, const WeightStore&)> visit) const {
-  const std::unique_lock turn = turns_.take();
+  const std::unique_lock turn = state_lock_.take();
   const OwnModes modes;
   visit(program_, *weights_);
 }
 
 std::shared_ptr<Engine> Engine::clone() const {
-  const std::unique_lock turn = turns_.take();
+  const std::unique_lock turn = state_lock_.take();
   return std::shared_ptr<Engine>(new Engine(program_, options_, Quiet()));
 }
 

@@ -6,14 +6,14 @@
 
 #include "runtime/exec/interrupts.h"
 #include "runtime/program/program.h"
-#include "runtime/turns.h"
+#include "runtime/state_lock.h"
 #include "stillrun/options.h"
 #include "stillrun/report.h"
 #include "stillrun/stats.h"
 
 namespace stillrun {
 
-struct Advice;
+struct QuantSpec;
 class Executor;
 class WeightStore;
 
@@ -27,7 +27,7 @@ struct Method {
 class Engine {
  public:
   /// It copies what it needs of `source`, or shares it with another engine.
-  Engine(const Program& source, const Options& options, std::span<const Advice> advice);
+  Engine(const Program& source, const Options& options, std::span<const QuantSpec> specs);
   Engine(const Program& source, const Options& options);
 
   const Options& options() const { return options_; }
@@ -74,7 +74,7 @@ class Engine {
   std::vector<Method> methods_;
   bool trains_ = false;
   bool writes_state_ = false;
-  mutable Turns turns_;  // Calls take them only if some method writes state.
+  mutable StateLock state_lock_;  // Calls take it only if some method writes state.
 };
 
 }  // namespace stillrun

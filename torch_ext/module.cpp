@@ -15,8 +15,8 @@
 #include "torch_ext/builder.h"
 #include "torch_ext/caller.h"
 #include "torch_ext/handle.h"
-#include "torch_ext/precision.h"
 #include "torch_ext/watch.h"
+#include "torch_ext/weights.h"
 
 namespace py = pybind11;
 
@@ -126,8 +126,8 @@ void add_engine(py::module_& module) {
                     return make_engine(import_script(module_calling(*source.function_)), settings);
                   }))
       .def_static("from_program",
-                  translated([](const Program& program, const Settings& settings, const std::vector<Advice>& advice) {
-                    return std::make_shared<Engine>(program, with_settings({}, settings), advice);
+                  translated([](const Program& program, const Settings& settings, const std::vector<QuantSpec>& specs) {
+                    return std::make_shared<Engine>(program, with_settings({}, settings), specs);
                   }))
       .def_static("from_file",
                   translated([](const std::filesystem::path& path, const Settings& settings, bool mmap, bool verify) {
@@ -146,8 +146,9 @@ void add_engine(py::module_& module) {
              without_gil([&] { write_archive(self, path, {packed}); });
            }))
       .def("clone", translated([](const Engine& self) { return without_gil([&] { return self.clone(); }); }))
-      .def("reduced", translated([](const Engine& self, const Settings& settings, const std::vector<Advice>& advice) {
-             return without_gil([&] { return reduced(self, settings, advice); });
+      .def("quantized",
+           translated([](const Engine& self, const Settings& settings, const std::vector<QuantSpec>& specs) {
+             return without_gil([&] { return quantized(self, settings, specs); });
            }))
       .def("tensors", translated([](const Engine& self) { return without_gil([&] { return named_tensors(self); }); }))
       .def("precision", &Engine::precision)
@@ -182,12 +183,12 @@ PYBIND11_MODULE(_C, module) {
   stillrun::add_caller_type(module);
   stillrun::add_report(module);
   stillrun::add_builder(module);
-  stillrun::add_advice(module);
+  stillrun::add_quant_spec(module);
   stillrun::add_engine(module);
   stillrun::add_watch(module);
   module.def("load_programs", stillrun::translated(stillrun::load_programs));
   module.def("save_programs", stillrun::translated(stillrun::save_programs));
-  stillrun::Turns::wait_by([](c10::function_ref<void()> block) {
+  stillrun::StateLock::wait_by([](c10::function_ref<void()> block) {
     Py_IsInitialized() && PyGILState_Check() ? stillrun::without_gil(block) : block();
   });
   module.def("verify_every_pass", &stillrun::verify_every_pass);

@@ -10,7 +10,7 @@ class OperatorHandle;
 
 namespace stillrun::ops {
 
-/// An overload that returns one new tensor, and its twin that writes to `out`.
+/// An overload that returns one new tensor, and the overload that writes to `out`.
 struct AtenOverloads {
   std::shared_ptr<const c10::OperatorHandle> functional, out;
 };

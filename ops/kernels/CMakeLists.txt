@@ -25,7 +25,7 @@ set_source_files_properties(pointwise/simd/elementwise.cpp PROPERTIES
 add_instruction_set(Baseline 4)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
   # The tiles fill all 32 registers. GCC would spill some to start loads earlier, which the processor does by itself.
-  set_source_files_properties(product/simd/tile.cpp coded/simd/coded_tile.cpp PROPERTIES
+  set_source_files_properties(product/simd/tile.cpp quantized/simd/quantized_tile.cpp PROPERTIES
     COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns;-fno-tree-ter>")
   # Weights are then rounded as on x86, whose baseline has no FMA.
   target_compile_options(stillrun_kernels PRIVATE -ffp-contract=off)

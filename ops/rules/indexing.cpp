@@ -4,7 +4,7 @@
 
 #include <ATen/ops/tensor.h>
 
-#include "ops/aten/rehearsal.h"
+#include "ops/aten/dry_run.h"
 #include "ops/formula.h"
 #include "ops/registry.h"
 #include "ops/steps/indexing.h"
@@ -108,7 +108,7 @@ void emit(Builder& builder, Mode mode, const Selection& selection, const TensorV
 template <Selection (*kSelect)(Call&)>
 void read(Call& call) {
   const Selection selection = kSelect(call);
-  const TensorSpec eager = rehearse_layout(call);
+  const TensorSpec eager = dry_run_layout(call);
   const TensorView table = call.builder.read(call.tensor(0));
   // An axis along which the table's elements are adjacent stays so, and whole runs are moved.
   Dims order = memory_order(eager);
@@ -124,7 +124,7 @@ void read(Call& call) {
 /// `source` makes what is written, in the selection's shape.
 void write(Call& call, Mode mode, const Selection& selection, c10::function_ref<TensorView()> source) {
   require(mode != Mode::Add || call.tensor(0).scalar_type() == c10::kFloat, kNotFloat32);
-  const TensorSpec eager = rehearse_layout(call);
+  const TensorSpec eager = dry_run_layout(call);
   const TensorView values = source(), table = call.builder.read(call.tensor(0));
   require(values.dtype == table.dtype, kMixedDtypes);
   const auto is_apart = [&](const TensorView& view) {

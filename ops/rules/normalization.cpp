@@ -2,7 +2,7 @@
 
 #include <ATen/ops/rsqrt.h>
 
-#include "ops/aten/rehearsal.h"
+#include "ops/aten/dry_run.h"
 #include "ops/formula.h"
 #include "ops/registry.h"
 #include "ops/steps/group_moments.h"
@@ -92,7 +92,7 @@ void batch_norm(Call& call) {
 void normalize_groups(Call& call, int64_t groups) {
   Builder& builder = call.builder;
   TensorView x = call.floats(call[0]);
-  const TensorSpec eager = rehearse_layout(call);
+  const TensorSpec eager = dry_run_layout(call);
   require(x.rank() >= 2, kInvalid);
   const int64_t samples = x.shape[0], channels = x.shape[1];
   const Shape flat{samples, channels, x.numel() / samples / channels};
@@ -129,7 +129,7 @@ void instance_norm(Call& call) {
   require(call.tensor(0).dim() > 2, kInvalid);
   if (!call["use_input_stats"].toBool()) {
     const TensorView result = by_running_statistics(call);
-    return call.give(result, rehearse_layout(call));
+    return call.give(result, dry_run_layout(call));
   }
   require(call["running_mean"].isNone() && call["running_var"].isNone(),
           "it updates running statistics, as in training mode");

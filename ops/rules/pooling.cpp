@@ -1,4 +1,4 @@
-#include "ops/aten/rehearsal.h"
+#include "ops/aten/dry_run.h"
 #include "ops/registry.h"
 #include "ops/rules/reductions.h"
 #include "ops/rules/resizing.h"
@@ -39,7 +39,7 @@ TensorView emit_pool(Builder& builder, Kind kind, TensorView input, const Window
 
 /// In three dimensions, eager has more checks and more ways to choose a layout, so it is asked.
 void give_pooled(Call& call, const TensorView& volumes, int64_t dimensions, bool channels_last) {
-  dimensions == 3 ? call.give(volumes, rehearse_layout(call)) : give_volumes(call, volumes, dimensions, channels_last);
+  dimensions == 3 ? call.give(volumes, dry_run_layout(call)) : give_volumes(call, volumes, dimensions, channels_last);
 }
 
 void pool(Call& call, int64_t dimensions) {

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "ops/aten/rehearsal.h"
+#include "ops/aten/dry_run.h"
 #include "ops/registry.h"
 #include "ops/rules/indexing.h"
 
@@ -84,7 +84,7 @@ int64_t position_for(std::string_view mode, int64_t at, int64_t size) {
 
 void pad_from_inside(Call& call, std::string_view mode) {
   const TensorView source = source_of(call);
-  const TensorSpec eager = rehearse_layout(call);
+  const TensorSpec eager = dry_run_layout(call);
   const auto make_border = [&](const TensorView& border, const Margins& margins, int64_t last, int64_t first) {
     std::vector<Picks> picks;
     for (int64_t axis = 0; axis <= last; ++axis) {
@@ -122,7 +122,7 @@ void copy_rolled(Builder& builder, const TensorView& from, const TensorView& to,
 
 void roll(Call& call) {
   const TensorView source = source_of(call);
-  const TensorSpec eager = rehearse_layout(call);
+  const TensorSpec eager = dry_run_layout(call);
   const Dims axes = call["dims"].toDimVector();
   std::set<int64_t> distinct;
   std::ranges::for_each(axes, [&](int64_t axis) { distinct.insert(source.shape.axis(axis)); });
@@ -135,7 +135,7 @@ void roll(Call& call) {
 
 void flip(Call& call) {
   const TensorView source = source_of(call);
-  const TensorSpec eager = rehearse_layout(call);
+  const TensorSpec eager = dry_run_layout(call);
   std::vector<Picks> picks;
   for (const int64_t axis : call["dims"].toDimVector()) {
     const int64_t size = source.shape[axis];
@@ -166,7 +166,7 @@ TensorView blocks_in_pixels(const TensorView& view, int64_t factor) {
 
 void shuffle_pixels(Call& call, bool to_pixels) {
   const TensorView source = source_of(call);
-  const TensorSpec eager = rehearse_layout(call);
+  const TensorSpec eager = dry_run_layout(call);
   const int64_t factor = call[1].toInt();
   const TensorView out = allocate_like(call, source, eager.shape);
   to_pixels ? call.builder.copy(blocks_in_channels(source, factor), blocks_in_pixels(out, factor))
@@ -176,7 +176,7 @@ void shuffle_pixels(Call& call, bool to_pixels) {
 
 void repeat(Call& call) {
   TensorView source = source_of(call);
-  const TensorSpec eager = rehearse_layout(call);
+  const TensorSpec eager = dry_run_layout(call);
   while (source.rank() < eager.rank()) {
     source = source.insert(0);
   }

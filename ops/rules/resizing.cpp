@@ -4,7 +4,7 @@
 
 #include <ATen/native/UpSample.h>
 
-#include "ops/aten/rehearsal.h"
+#include "ops/aten/dry_run.h"
 #include "ops/registry.h"
 #include "ops/steps/resampling.h"
 
@@ -94,7 +94,7 @@ TensorView resize(Builder& builder, TensorView x, Filter filter, c10::function_r
 template <Filter kFilter>
 void upsample(Call& call) {
   const TensorView x = call.floats(call[0]);
-  const TensorSpec eager = rehearse_layout(call);
+  const TensorSpec eager = dry_run_layout(call);
   require(eager.shape != x.shape, "the size stays the same");
   const auto scaling_of = [&](int64_t axis) {
     // One overload ends with a list of the factors, and the other with a factor for each axis.

@@ -15,15 +15,15 @@ bool Contraction::operands_fit(const Step& step) const {
   const auto has_shape = [&](size_t input, const Shape& shape) {
     return !step.inputs[input].present() || step.inputs[input].shape == shape;
   };
-  const auto holds = [](const TensorView& view, const std::optional<kernels::Coding>& coding) {
-    return view.dtype == (coding ? codes_spec(*coding, view.shape).dtype : c10::kFloat);
+  const auto holds = [](const TensorView& view, const std::optional<kernels::ActivationFormat>& format) {
+    return view.dtype == (format ? quantized_spec(*format, view.shape).dtype : c10::kFloat);
   };
   const Shape columns{out.shape[column_axis(step)]};
   return has_shape(kScale, columns) && has_shape(kBias, columns) && has_shape(kAddend, out.shape) &&
          (is_blas()
               ? std::ranges::all_of(step.views(), [&](const TensorView* view) { return view->dtype == out.dtype; })
-              : holds(step.inputs[kLeft], codings.left) && holds(step.inputs[kAddend], codings.addend) &&
-                    holds(out, codings.out));
+              : holds(step.inputs[kLeft], formats.left) && holds(step.inputs[kAddend], formats.addend) &&
+                    holds(out, formats.out));
 }
 
 bool Contraction::strides_fit(const Step& step) const {

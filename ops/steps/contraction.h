@@ -1,7 +1,7 @@
 #pragma once
 
-#include "ops/kernels/coded/coding.h"
 #include "ops/kernels/product/epilogue.h"
+#include "ops/kernels/quantized/activation_format.h"
 #include "ops/step.h"
 
 namespace stillrun::ops {
@@ -30,20 +30,20 @@ class Contraction : public Work {
 
   virtual bool reads_images() const { return false; }
 
-  /// The panels in which it reads its right operand, if it could multiply those by codes.
-  virtual std::optional<kernels::PanelLayout> panels_for_codes(const Step& step, const Trace& trace) const = 0;
+  /// The panels in which it reads its right operand, if it could multiply those by quantized activations.
+  virtual std::optional<kernels::PanelLayout> panels_for_quantized(const Step& step, const Trace& trace) const = 0;
 
   bool operands_fit(const Step& step) const override;
   bool strides_fit(const Step& step) const override;
   bool may_overwrite(const Step& /*step*/, size_t input) const override {
-    return input == kAddend && !codings.addend && !codings.out;
+    return input == kAddend && !formats.addend && !formats.out;
   }
   bool may_raise() const override { return false; }
   Contraction* contraction() final { return this; }
   void print(std::ostream& out) const override;
 
   Epilogue epilogue;
-  kernels::Codings codings;
+  kernels::OperandFormats formats;
 
  protected:
   Contraction(const char* kind, const Epilogue& epilogue) : Work(kind), epilogue(epilogue) {}

@@ -2,7 +2,7 @@
 
 #include <ostream>
 
-#include "ops/kernels/coded/coded_product.h"
+#include "ops/kernels/quantized/quantized_gemm.h"
 
 namespace stillrun::ops {
 
@@ -20,7 +20,7 @@ kernels::Convolution Convolution::as_kernel(const Step& step) const {
   return {sliding.window(step), groups, step.inputs[kRight].strides, lower_epilogue(step), transposed};
 }
 
-std::optional<kernels::PanelLayout> Convolution::panels_for_codes(const Step& step, const Trace& /*trace*/) const {
+std::optional<kernels::PanelLayout> Convolution::panels_for_quantized(const Step& step, const Trace& /*trace*/) const {
   const kernels::PanelLayout layout = panels_of(as_kernel(step));
   return transposed || is_depthwise(layout) ? std::nullopt : std::optional(layout);
 }
@@ -29,7 +29,7 @@ kernels::KernelPtr Convolution::lower(const Step& step, Lowering& lowering) cons
   kernels::Convolution work = as_kernel(step);
   work.allows_winograd = lowering.allows_winograd;
   work.encoding = lowering.encoding_of(step.inputs[kRight], panels_of(work));
-  return codings.left ? make_coded_kernel(work, codings, lowering.target) : make_kernel(work, lowering.target);
+  return formats.left ? make_quantized_kernel(work, formats, lowering.target) : make_kernel(work, lowering.target);
 }
 
 }  // namespace stillrun::ops

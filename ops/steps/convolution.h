@@ -15,7 +15,7 @@ struct Convolution final : Contraction {
   int64_t column_axis(const Step& /*step*/) const override { return 1; }
   bool reads_images() const override { return true; }
 
-  std::optional<kernels::PanelLayout> panels_for_codes(const Step& step, const Trace& trace) const override;
+  std::optional<kernels::PanelLayout> panels_for_quantized(const Step& step, const Trace& trace) const override;
   bool operands_fit(const Step& step) const override;
   void print(std::ostream& out) const override;
   kernels::KernelPtr lower(const Step& step, Lowering& lowering) const override;

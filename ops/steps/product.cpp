@@ -2,7 +2,7 @@
 
 #include <ostream>
 
-#include "ops/kernels/coded/coded_product.h"
+#include "ops/kernels/quantized/quantized_gemm.h"
 #include "ops/steps/blas.h"
 #include "ops/trace.h"
 
@@ -35,10 +35,10 @@ kernels::Gemm Product::as_gemm(const Step& step, const Trace& trace) const {
           is_packable(right, trace), lower_epilogue(step)};
 }
 
-std::optional<kernels::PanelLayout> Product::panels_for_codes(const Step& step, const Trace& trace) const {
+std::optional<kernels::PanelLayout> Product::panels_for_quantized(const Step& step, const Trace& trace) const {
   const kernels::Gemm work = as_gemm(step, trace);
   const bool can =
-      !blas && work.constant_b && work.sizes.back() >= kernels::kFewestPanelColumns && can_take_codes(work);
+      !blas && work.constant_b && work.sizes.back() >= kernels::kFewestPanelColumns && can_take_quantized(work);
   return can ? std::optional(panels_of(work)) : std::nullopt;
 }
 
@@ -50,7 +50,7 @@ kernels::KernelPtr Product::lower(const Step& step, Lowering& lowering) const {
   if (work.constant_b) {
     work.encoding = lowering.encoding_of(step.inputs[kRight], panels_of(work));
   }
-  return codings.left ? make_coded_kernel(work, codings, lowering.target) : make_kernel(work, lowering.target);
+  return formats.left ? make_quantized_kernel(work, formats, lowering.target) : make_kernel(work, lowering.target);
 }
 
 bool is_packable(const TensorView& right, const Trace& trace) {

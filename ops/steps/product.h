@@ -14,7 +14,7 @@ struct Product final : Contraction {
   int64_t column_axis(const Step& step) const override { return step.outputs[0].rank() - 1; }
   bool is_blas() const override { return blas; }
 
-  std::optional<kernels::PanelLayout> panels_for_codes(const Step& step, const Trace& trace) const override;
+  std::optional<kernels::PanelLayout> panels_for_quantized(const Step& step, const Trace& trace) const override;
   bool operands_fit(const Step& step) const override;
   bool strides_fit(const Step& step) const override;
   void print(std::ostream& out) const override;

@@ -1,15 +1,15 @@
 #pragma once
 
-#include "ops/kernels/coded/coding.h"
+#include "ops/kernels/quantized/activation_format.h"
 #include "ops/step.h"
 
 namespace stillrun::ops {
 
-/// Turns float32 into codes of the same shape. Their scales follow them in the output's buffer.
+/// Quantizes float32 to a tensor of the same shape. Its scales follow it in the output's buffer.
 struct Quantize final : Work {
   static constexpr char kKind[] = "quantize";
 
-  explicit Quantize(kernels::Coding coding) : Work(kKind), coding(std::move(coding)) {}
+  explicit Quantize(kernels::ActivationFormat format) : Work(kKind), format(std::move(format)) {}
 
   bool operands_fit(const Step& step) const override;
   bool strides_fit(const Step& step) const override;
@@ -17,13 +17,13 @@ struct Quantize final : Work {
   void print(std::ostream& out) const override;
   kernels::KernelPtr lower(const Step& step, Lowering& lowering) const override;
 
-  kernels::Coding coding;
+  kernels::ActivationFormat format;
 };
 
-/// How the codes of a tensor of that shape lie. The columns of images are axis 1.
-TensorSpec codes_spec(const kernels::Coding& coding, const Shape& shape);
+/// How the quantized activations of a tensor of that shape lie. The columns of images are axis 1.
+TensorSpec quantized_spec(const kernels::ActivationFormat& format, const Shape& shape);
 
 /// A new temporary for them and their scales.
-TensorView allocate_codes(Trace& trace, const kernels::Coding& coding, const Shape& shape);
+TensorView allocate_quantized(Trace& trace, const kernels::ActivationFormat& format, const Shape& shape);
 
 }  // namespace stillrun::ops

@@ -84,7 +84,7 @@ class Reader {
   kernels::Encoding read_encoding(kernels::Format format) {
     using kernels::Encoding;
     const Dims numbers = read_counts();
-    check(numbers.size() == numbers_of({}).size() && numbers[0] <= static_cast<int64_t>(Encoding::Inputs::OwnCodes),
+    check(numbers.size() == numbers_of({}).size() && numbers[0] <= static_cast<int64_t>(Encoding::Inputs::OwnQuantized),
           "an encoding has the wrong numbers");
     const auto real = [&](size_t i) { return std::bit_cast<float>(static_cast<uint32_t>(numbers[i])); };
     return {format, static_cast<Encoding::Inputs>(numbers[0]), numbers[1], numbers[2] != 0, real(3), real(4)};

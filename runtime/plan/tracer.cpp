@@ -2,7 +2,7 @@
 
 #include <ATen/core/class_type.h>
 
-#include "ops/aten/rehearsal.h"
+#include "ops/aten/dry_run.h"
 #include "runtime/plan/widening.h"
 
 namespace stillrun {
@@ -11,7 +11,7 @@ namespace {
 using Kind = Instruction::Kind;
 
 /// A step has at most 8 entries in the value table, and one rule emits at most 2,048 steps, so all fit 16 bits.
-/// With narrow weights, each product may gain a step that codes its input.
+/// With narrow weights, each product may gain a step that quantizes its input.
 constexpr size_t kMaxSteps = 6000;
 
 /// Beyond this, the remaining trips of a loop run one at a time, which keeps plans small.

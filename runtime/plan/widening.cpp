@@ -92,15 +92,15 @@ class Widener {
   bool kernel_widens(size_t input, const at::Tensor& tensor) {
     const ops::Operator& op = call_.op;
     if (op.name == c10::aten::scaled_dot_product_attention) {
-      return (input == 1 || input == 2) && tensor.numel() > 0 && !builder_.twin_of(tensor);
+      return (input == 1 || input == 2) && tensor.numel() > 0 && !builder_.float32_copy_of(tensor);
     }
     return op.find_panels && builder_.is_constant(tensor) && tensor.numel() > 0 &&
            op.find_panels(*op.schema, call_.arguments, input, tensor);
   }
 
   at::Tensor widen(const at::Tensor& tensor) {
-    if (std::optional<at::Tensor> twin = builder_.twin_of(tensor)) {
-      return std::move(*twin);
+    if (std::optional<at::Tensor> copy = builder_.float32_copy_of(tensor)) {
+      return std::move(*copy);
     }
     if (!builder_.is_constant(tensor)) {
       return builder_.publish(converted(builder_, tensor, c10::kFloat),
@@ -120,7 +120,7 @@ class Widener {
   at::Tensor narrow(const at::Tensor& wide) {
     require(fills_its_storage(wide), kLeftAsItIs);
     at::Tensor half = builder_.publish(converted(builder_, wide, half_), with_dtype(spec_of(wide), half_));
-    builder_.set_twin(half, wide);
+    builder_.set_float32_copy(half, wide);
     return half;
   }
 
@@ -129,7 +129,7 @@ class Widener {
     require(is_half(self) && fills_its_storage(self), kLeftAsItIs);
     call_.give_in_place(converted(builder_, wide, half_));
     call_.results.pop_back();
-    builder_.set_twin(self, wide);
+    builder_.set_float32_copy(self, wide);
   }
 
   ops::Call& call_;
@@ -156,11 +156,11 @@ std::optional<c10::ScalarType> common_half(const ops::Stack& arguments) {
 }
 
 /// Of a call that writes to its first argument, only that counts.
-bool has_a_twin(ops::Call& call) {
+bool has_a_float32_copy(ops::Call& call) {
   bool found = false;
   for (const c10::IValue& argument :
        c10::ArrayRef(call.arguments).slice(0, call.op.access[0].written ? 1 : call.arguments.size())) {
-    for_each_tensor(argument, [&](const at::Tensor& tensor) { found = found || call.builder.twin_of(tensor); });
+    for_each_tensor(argument, [&](const at::Tensor& tensor) { found = found || call.builder.float32_copy_of(tensor); });
   }
   return found;
 }
@@ -197,7 +197,7 @@ bool call_in_float32(ops::Call& call, WeightStore& weights) {
                          [](const ops::Step& step) { return step.as<ops::AtenCall>() != nullptr; }),
             kLeftAsItIs);
   };
-  return (!has_a_twin(call) && works(as_it_is)) || works([&] { Widener(call, weights, *half).compute(); });
+  return (!has_a_float32_copy(call) && works(as_it_is)) || works([&] { Widener(call, weights, *half).compute(); });
 }
 
 }  // namespace stillrun

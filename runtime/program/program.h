@@ -10,7 +10,7 @@ struct Program {
   ObjectPtr root;  ///< The methods' `self`. Its attributes are the weights and the state.
   std::vector<Graph> methods;
   bool is_script = false;  ///< The root is a TorchScript module, and the methods were imported from that.
-  Precision precision = Precision::Float32;  ///< To which its weights have been reduced.
+  Precision precision = Precision::Float32;  ///< To which its weights have been rounded.
 };
 
 /// Throws unless each value is defined once and used only where it is in scope, and each node has its kind's form.

@@ -53,13 +53,13 @@ def test_layers_that_read_one_tensor_code_it_once():
     for calibrated in (False, True):
         _, batch, fast = reduced("tied", "int8", calibrated)
         kernels = [step.kernel for step in fast.explain(batch(2)).steps]
-        assert kernels.count("coded_gemm") == 7 and kernels.count("quantize") <= 4
+        assert kernels.count("quantized_gemm") == 7 and kernels.count("quantize") <= 4
 
 
-def test_calibrated_convolutions_hand_each_other_codes():
+def test_calibrated_convolutions_hand_each_other_bytes():
     _, batch, fast = reduced("residual", "int8", calibrated=True)
     steps = fast.explain(batch(2)).steps
-    assert [step.kernel for step in steps[:5]] == ["quantize"] + ["coded_convolution"] * 4
+    assert [step.kernel for step in steps[:5]] == ["quantize"] + ["quantized_convolution"] * 4
     assert all("uint8" in step.output for step in steps[:4]) and steps[3].inputs[-1].startswith("uint8")
 
 
@@ -111,7 +111,7 @@ def test_a_sum_too_long_for_32_bits_is_cut():
     model.weight.fill_(1)
     for calibration in (None, [x]):
         fast = stillrun.compile(model, precision="int8", calibration=calibration)
-        assert weighted(fast.explain(x)) == [("coded_gemm", "int8")] and error(fast(x), model(x)) < 1e-4
+        assert weighted(fast.explain(x)) == [("quantized_gemm", "int8")] and error(fast(x), model(x)) < 1e-4
 
 
 def test_calibration_smooths_outliers():

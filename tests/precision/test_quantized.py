@@ -17,10 +17,10 @@ GROUPS = ao.PerGroup(32)
 FORMS = {
     "int8 weights": (ao.Int8WeightOnlyConfig(), ("packed_gemm", "int8")),
     "int8 weights in groups": (ao.Int8WeightOnlyConfig(granularity=GROUPS), ("packed_gemm", "int8")),
-    "int8 activations": (ao.Int8DynamicActivationInt8WeightConfig(), ("coded_gemm", "int8")),
+    "int8 activations": (ao.Int8DynamicActivationInt8WeightConfig(), ("quantized_gemm", "int8")),
     "int8 activations with zero points": (
         ao.Int8DynamicActivationInt8WeightConfig(act_mapping_type=ao.MappingType.ASYMMETRIC),
-        ("coded_gemm", "int8"),
+        ("quantized_gemm", "int8"),
     ),
     "int4 weights": (ao.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=GROUPS), ("packed_gemm", "int4")),
     "int4 weights, int8 activations": (
@@ -72,7 +72,7 @@ def test_pt2e(dynamic, tmp_path):
     x = torch.randn(16, 3, 12, 12)
     quantized = by_pt2e(model, x, dynamic)
     for fast in (stillrun.compile(torch.export.export(quantized, (x,))), stillrun.compile(quantized, x)):
-        assert weighted(fast.explain(x)) == [("coded_convolution", "int8")] * 4 + [("coded_gemm", "int8")]
+        assert weighted(fast.explain(x)) == [("quantized_convolution", "int8")] * 4 + [("quantized_gemm", "int8")]
         assert_runs_in_our_kernels(fast, quantized, model, x, tmp_path / "model")
     assert dynamic or "uint8" in fast.explain(x).steps[1].output
 
@@ -89,7 +89,7 @@ class Twice(nn.Module):
 def test_a_layer_that_is_called_with_two_ranges_clips_neither():
     model, x = Twice().eval(), torch.randn(20, 64)
     fast = stillrun.compile(by_pt2e(model, x), x)
-    assert weighted(fast.explain(x)) == [("coded_gemm", "int8")] * 2 and error(fast(x), model(x)) < 0.03
+    assert weighted(fast.explain(x)) == [("quantized_gemm", "int8")] * 2 and error(fast(x), model(x)) < 0.03
 
 
 class Scaled(nn.Module):

@@ -75,7 +75,7 @@ def test_the_commands_take_it_and_print_the_error(tmp_path, capfd):
     int8 = ["--precision=int8", f"--calibration={samples}", "--keep-float=0"]
     assert 1e-3 < json.loads(run("check", *int8, "--json"))["error"] < 0.05
     assert "error" in run("bench", *int8, "--seconds=0.01", "--peers").splitlines()[0]
-    assert run("explain", *int8).count("coded_gemm (int8)") == 2
+    assert run("explain", *int8).count("quantized_gemm (int8)") == 2
     stillrun.load(path, precision="int4").save(rounded := tmp_path / "model.stillrun")
     assert run("check", file=rounded).startswith("OK")
 

@@ -14,7 +14,7 @@ from stillrun._messages import naming_lack_of_memory, quiet_torchscript
 from stillrun._model import Model
 from stillrun._options import Options, settings_of, without_precision
 from stillrun._originals import is_plain_module
-from stillrun._precision import Request, reduce
+from stillrun._precision import Quantization, quantize
 
 
 def compile(
@@ -45,13 +45,13 @@ def compile(
     `max_idle_arena_bytes` cap what is kept between calls.
     """
     settings = settings_of(options)
-    request = Request.of(settings, calibration, keep_float)
+    quantization = Quantization.of(settings, calibration, keep_float)
     example = None
     if example_inputs is not None or example_kwargs is not None:
         args, kwargs = Call.of(() if example_inputs is None else example_inputs)
         example = Call(args, {**kwargs, **(example_kwargs or {})})
     compiled = compile_as_it_is(model, example, dynamic_shapes, without_precision(settings))
-    return reduce(compiled, request, [example] if example else examples_of(model))
+    return quantize(compiled, quantization, [example] if example else examples_of(model))
 
 
 def compile_as_it_is(model: Any, example: Call | None, dynamic_shapes: Any, settings: dict[str, str]) -> Model:
@@ -115,7 +115,7 @@ def load(
     so that library is not imported.
     """
     settings = settings_of(options)
-    request = Request.of(settings, calibration, keep_float)
+    quantization = Quantization.of(settings, calibration, keep_float)
     file = ModelFile.of(path)
     with naming_lack_of_memory(file.name):
         if file.is_export():
@@ -123,8 +123,10 @@ def load(
             model = compile_as_it_is(program, None, None, without_precision(settings))
             if plain_results:
                 model = Model(model._engine, plain_results=True)
-            return reduce(model, request, examples_of(program))
-        if request.calibration or request.keep_float:  # The engine knows neither, so it must leave the rounding to us.
+            return quantize(model, quantization, examples_of(program))
+        if (
+            quantization.calibration or quantization.keep_float
+        ):  # The engine knows neither, so it must leave the rounding to us.
             engine = file.read_engine(without_precision(settings), bool(mmap), bool(verify))
-            return reduce(Model(engine, plain_results=plain_results), request)
+            return quantize(Model(engine, plain_results=plain_results), quantization)
         return Model(file.read_engine(settings, bool(mmap), bool(verify)), plain_results=plain_results)

@@ -34,7 +34,7 @@ bool is_valid(const PanelLayout& layout, const Encoding& encoding) {
       (encoding.format == Format::Int4 && layout.inputs % 4 != 0)) {
     return false;
   }
-  if (!encoding.takes_codes()) {
+  if (!encoding.takes_quantized()) {
     return encoding == Encoding{.format = encoding.format, .group = encoding.group};
   }
   const PanelParts parts(layout, encoding);
@@ -47,11 +47,11 @@ PanelParts::PanelParts(const PanelLayout& layout, const Encoding& encoding)
       tap_depth(round_up(layout.inputs, traits(format).tap_unit)),
       depth(layout.height * layout.width * tap_depth),
       group(encoding.group == 0 ? depth : lesser(encoding.group, depth)),
-      scale_depth(round_up(encoding.takes_codes() ? depth : group, kDepthUnit)) {
+      scale_depth(round_up(encoding.takes_quantized() ? depth : group, kDepthUnit)) {
   const int64_t unit = format == Format::Float32 ? 1 : format == Format::Int4 ? kNibbleBlock : kDepthUnit;
   scales = lines(round_up(depth, unit)) * kLineFloats;
   shifts = scales + (encoding.is_integer() ? ceil_div(depth, scale_depth) * kLineFloats : 0);
-  panel_floats = shifts + (encoding.takes_codes() ? kLineFloats : 0);
+  panel_floats = shifts + (encoding.takes_quantized() ? kLineFloats : 0);
   group_floats = ceil_div(layout.columns, kPanelColumns) * panel_floats;
   factors = layout.groups * group_floats;
   floats = factors + (encoding.is_smoothed ? round_up(layout.groups * layout.inputs, kLineFloats) : 0);

@@ -37,25 +37,25 @@ struct Encoding {
   /// What an integer weight is multiplied by.
   enum class Inputs : uint8_t {
     Floats,
-    Codes,     ///< Of 8 bits, or of 7 where 8 would be slower.
-    OwnCodes,  ///< The model came with activations of 8 bits. They keep all 8, and the range if there is one.
+    Quantized,     ///< Of 8 bits, or of 7 where 8 would be slower.
+    OwnQuantized,  ///< The model came with activations of 8 bits. They keep all 8, and the range if there is one.
   };
 
   Format format = Format::Float32;
   Inputs inputs = Inputs::Floats;
 
-  /// The steps of the depth that share a scale: of the codes, at most, or of the weight if the inputs are floats. It is
-  /// a multiple of `kNibbleRun`, or 0 for the whole depth.
+  /// The steps of the depth that share a scale: of the quantized activations, at most, or of the weight if the inputs
+  /// are floats. It is a multiple of `kNibbleRun`, or 0 for the whole depth.
   int64_t group = 0;
 
-  /// Each input is multiplied by a factor before it is coded, and its weights have been divided by that.
+  /// Each input is multiplied by a factor before it is quantized, and its weights have been divided by that.
   bool is_smoothed = false;
 
   /// The inputs that calibration saw, after smoothing. Both are 0 if it is not known.
   float low = 0, high = 0;
 
   bool is_integer() const { return format == Format::Int8 || format == Format::Int4; }
-  bool takes_codes() const { return is_integer() && inputs != Inputs::Floats; }
+  bool takes_quantized() const { return is_integer() && inputs != Inputs::Floats; }
   bool has_range() const { return low < high; }
 
   bool operator==(const Encoding&) const = default;

@@ -188,7 +188,7 @@ void round_panel(const PanelLayout& layout, const PanelParts& parts, const Recip
   apply_scales(parts, std::span(recipe.scales).subspan(recipe.scales.empty() ? 0 : first_scale), steps, packed);
   const Line before = mean_result();
   parts.format == Format::Int8 ? round_to_bytes(steps, packed) : round_to_nibbles(steps, packed);
-  if (recipe.encoding.takes_codes()) {
+  if (recipe.encoding.takes_quantized()) {
     const Line after = mean_result();
     std::ranges::copy(for_columns([&](int c) { return (before[c] - after[c]) * packed[parts.scales + c]; }),
                       packed + parts.shifts);

@@ -24,7 +24,7 @@ void optimize(ops::Trace& trace, const Options& options, const WeightStore& weig
   run(fuse_pointwise, "fuse_pointwise");
   run(read_through_joins, "read_through_joins");
   run(elide_copies, "elide_copies");
-  run([&](ops::Trace& same) { code_activations(same, weights); }, "code_activations");
+  run([&](ops::Trace& same) { quantize_activations(same, weights); }, "quantize_activations");
   run(share_in_place, "share_in_place");
 }
 

@@ -41,9 +41,9 @@ void read_through_joins(ops::Trace& trace);
 /// Has producers write where a copy would have taken their result: to a slice of a `cat`, say.
 void elide_copies(ops::Trace& trace);
 
-/// Turns the activations into codes wherever the weights ask for that: once for all that read them, and in the product
+/// Quantizes the activations wherever the weights ask for that: once for all that read them, and in the product
 /// or convolution that makes them if their scale is fixed.
-void code_activations(ops::Trace& trace, const WeightStore& weights);
+void quantize_activations(ops::Trace& trace, const WeightStore& weights);
 
 /// Lets a step write over an input that dies there.
 void share_in_place(ops::Trace& trace);

@@ -41,11 +41,11 @@ void remove_duplicates(ops::Trace& trace) {
       continue;
     }
     auto& earlier = readers[step.inputs[0].buffer];
-    const auto* twin = std::ranges::find_if(earlier, [&](size_t other) {
+    const auto* same = std::ranges::find_if(earlier, [&](size_t other) {
       return uses.region[other] == uses.region[i] && same_work(trace.steps[other], step);
     });
-    if (twin != earlier.end()) {
-      original[step.outputs[0].buffer] = trace.steps[*twin].outputs[0].buffer;
+    if (same != earlier.end()) {
+      original[step.outputs[0].buffer] = trace.steps[*same].outputs[0].buffer;
       erased[i] = true;
     } else if (earlier.size() < kMaxCompared) {
       earlier.push_back(i);

@@ -22,7 +22,7 @@ if(NOT TARGET stillrun_simd_Avx2)
 endif()
 
 # The linker takes these tiles, whose multiplications are emulated, in place of the library's.
-add_executable(emulated_tests coded_test.cpp)
+add_executable(emulated_tests quantized_test.cpp)
 target_link_libraries(emulated_tests PRIVATE kernel_cases GTest::gtest_main)
 target_compile_definitions(emulated_tests PRIVATE STILLRUN_EMULATE_DOTS)
 target_compile_options(emulated_tests PRIVATE -O0)
@@ -30,7 +30,7 @@ add_test(NAME emulated_tests COMMAND emulated_tests)
 set_tests_properties(emulated_tests PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 
 foreach(isa Avx2 Avx512)
-  add_library(emulated_${isa} OBJECT ${PROJECT_SOURCE_DIR}/ops/kernels/coded/simd/coded_tile.cpp)
+  add_library(emulated_${isa} OBJECT ${PROJECT_SOURCE_DIR}/ops/kernels/quantized/simd/quantized_tile.cpp)
   target_include_directories(emulated_${isa} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(emulated_${isa} PRIVATE
     $<TARGET_PROPERTY:stillrun_simd_${isa},COMPILE_DEFINITIONS> STILLRUN_EMULATE_DOTS)

@@ -11,7 +11,7 @@ from stillrun._accelerate.accelerator import Accelerator, Choices
 from stillrun._accelerate.forward import Forward
 from stillrun._accelerate.report import Status
 from stillrun._options import Options, settings_of
-from stillrun._precision import Request
+from stillrun._precision import Quantization
 
 T = TypeVar("T")
 
@@ -36,13 +36,13 @@ def accelerate(
     that another process need not capture it again.
     """
     settings = settings_of(options)
-    request = Request.of(settings, calibration, keep_float)
+    quantization = Quantization.of(settings, calibration, keep_float)
     folder = None if cache_dir is None else os.fsdecode(cache_dir)
     for root in libraries.models_in(obj):
         if isinstance(forward := vars(root).get("forward"), Forward):
             forward.accelerator.weights.require_eager("accelerating it again")
             restore(root)
-        accelerator = Accelerator(root, Choices(settings, request, bool(strict), bool(keep_eager), folder))
+        accelerator = Accelerator(root, Choices(settings, quantization, bool(strict), bool(keep_eager), folder))
         accelerator.calibrate()
         for path in accelerator.paths:
             Forward.install(accelerator, path)

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from stillrun._accelerate import libraries
-from stillrun._accelerate.caches import Geometry
-from stillrun._accelerate.calls import Name, NeedsEagerError, Subject, describe, take_apart
+from stillrun._accelerate.caches import CacheLayout
+from stillrun._accelerate.calls import ExportWrapper, Name, NeedsEagerError, describe, take_apart
+from stillrun._accelerate.disk_cache import DiskCache
 from stillrun._accelerate.graphs import capture, plain_copy, tidy_after
 from stillrun._accelerate.modes import Modes
 from stillrun._accelerate.report import EagerCalls, Graph, Status
-from stillrun._accelerate.shelf import Shelf
 from stillrun._accelerate.weights import Weights
 from stillrun._messages import cause_of
 from stillrun._model import Model
-from stillrun._precision import Request
+from stillrun._precision import Quantization
 
 # Each takes seconds to capture, so a number or a size that keeps changing must not go on making more.
 MOST_GRAPHS = 24
@@ -36,7 +36,7 @@ GUARD = "but the model was exported for"
 @dataclass(frozen=True)
 class Choices:
     settings: dict[str, str]
-    request: Request
+    quantization: Quantization
     strict: bool
     keep_eager: bool
     cache_dir: str | None
@@ -73,10 +73,10 @@ class Accelerator:
             self.graphs: dict[Name, list[Graph]] = defaultdict(list)
             self.names: dict[Hashable, Name] = {}
             self.failures: dict[Name, str] = {}
-            self.geometries: dict[Name, Geometry] = {}
-            self.shelf: Shelf | None = None
+            self.cache_layouts: dict[Name, CacheLayout] = {}
+            self.disk_cache: DiskCache | None = None
             self.modes = None
-            self._weights = Weights(self.root, self.choices.keep_eager, self.choices.request.keep_float)
+            self._weights = Weights(self.root, self.choices.keep_eager, self.choices.quantization.keep_float)
             return self._weights
 
     def run(self, path: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -89,36 +89,38 @@ class Accelerator:
         kind, tensors = take_apart(args, kwargs)
 
         def make() -> Model:
-            return capture(Subject(plain_copy(self.root), path, kind), [tensors], self.weights, self.choices.settings)
+            return capture(
+                ExportWrapper(plain_copy(self.root), path, kind), [tensors], self.weights, self.choices.settings
+            )
 
         return self.call(self.name_of(path, kind), tensors, make)
 
     def run_with_cache(
         self, path: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], keyword: str
     ) -> Any:
-        from stillrun._accelerate.decoding import CachedCall, CachedSubject
+        from stillrun._accelerate.decoding import CachedCall, CachedExportWrapper
 
         call = CachedCall(args, kwargs, keyword)
         layers = self.name_of(path, (), call.shape.layers)
-        if layers not in self.geometries:
+        if layers not in self.cache_layouts:
             with self.lock:
-                self.open_shelf()
-                if layers not in self.geometries:
-                    self.geometries[layers] = self.attempt(
-                        layers, lambda: call.geometry(plain_copy(self.root).get_submodule(path).forward)
+                self.open_disk_cache()
+                if layers not in self.cache_layouts:
+                    self.cache_layouts[layers] = self.attempt(
+                        layers, lambda: call.layout(plain_copy(self.root).get_submodule(path).forward)
                     )
-        geometry = self.geometries[layers]
-        kind, tensors, room = call.take_apart(geometry)
+        layout = self.cache_layouts[layers]
+        kind, tensors, kv = call.take_apart(layout)
 
         def make() -> Model:
             root = plain_copy(self.root)
-            subject = CachedSubject(root, path, kind, call.shape, geometry)
-            shapes = call.dynamic_shapes(tensors, geometry)
+            wrapper = CachedExportWrapper(root, path, kind, call.shape, layout)
+            shapes = call.dynamic_shapes(tensors, layout)
             expected = torch.no_grad()(lambda: call.in_eager(root.get_submodule(path).forward))
             settings = ({"max_plans": str(PROMPT_PLANS)} if call.is_prompt else {}) | self.choices.settings
-            return capture(subject, [tensors], self.weights, settings, shapes, expected)
+            return capture(wrapper, [tensors], self.weights, settings, shapes, expected)
 
-        return call.finish(self.call(self.name_of(path, kind, call.shape), tensors, make), room)
+        return call.finish(self.call(self.name_of(path, kind, call.shape), tensors, make), kv)
 
     def check_module(self) -> None:
         """Starting over is cheap: nothing is captured until a call can use it."""
@@ -151,9 +153,9 @@ class Accelerator:
             graph = next((graph for graph in graphs if graph not in tried), None)
             if graph is None:
                 with self.lock:
-                    self.open_shelf()
+                    self.open_disk_cache()
                     self.calibrate()
-                    if len(self.graphs[name]) <= len(tried):  # Otherwise another thread, or the shelf, had one.
+                    if len(self.graphs[name]) <= len(tried):  # Otherwise another thread, or the disk cache, had one.
                         return self.add(name, tensors, make).model(tuple(tensors))
                 continue
             try:
@@ -186,7 +188,7 @@ class Accelerator:
             raise NeedsEagerError(f"it has {MOST_GRAPHS} graphs already, one for each constant argument or fixed size")
         model = self.attempt(name, make)
         graph = self.keep(name, model, [(str(x.dtype).removeprefix("torch."), list(x.shape)) for x in tensors])
-        self.save_to_shelf()
+        self.save_to_disk_cache()
         tidy_after(model)
         return graph
 
@@ -196,41 +198,41 @@ class Accelerator:
         self.weights.adopt(model)
         return graph
 
-    def save_to_shelf(self) -> None:
-        if not self.shelf:
+    def save_to_disk_cache(self) -> None:
+        if not self.disk_cache:
             return
-        geometries = [(name, geometry.layers) for name, geometry in self.geometries.items()]
+        cache_layouts = [(name, layout.layers) for name, layout in self.cache_layouts.items()]
         entries = [
-            ({"name": name, "examples": graph._examples, "geometries": geometries}, graph.model)
+            ({"name": name, "examples": graph._examples, "cache_layouts": cache_layouts}, graph.model)
             for name, graphs in self.graphs.items()
             for graph in graphs
         ]
-        self.shelf.save(entries)
+        self.disk_cache.save(entries)
 
-    def open_shelf(self) -> None:
-        if self.choices.cache_dir is None or self.shelf:
+    def open_disk_cache(self) -> None:
+        if self.choices.cache_dir is None or self.disk_cache:
             return
-        request = self.choices.request
-        options = sorted(self.choices.settings.items()), request.keep_float, request.calibration
-        self.shelf = Shelf(self.choices.cache_dir, self.root, options)
-        for label, model in self.shelf.load():
-            self.geometries |= {tuple(name): Geometry(layers) for name, layers in label["geometries"]}
+        quantization = self.choices.quantization
+        options = sorted(self.choices.settings.items()), quantization.keep_float, quantization.calibration
+        self.disk_cache = DiskCache(self.choices.cache_dir, self.root, options)
+        for label, model in self.disk_cache.load():
+            self.cache_layouts |= {tuple(name): CacheLayout(layers) for name, layers in label["cache_layouts"]}
             self.keep(tuple(label["name"]), model, label["examples"])
 
     def calibrate(self) -> None:
         """The first graph is that of the calibration, and the others take its weights."""
-        if not self.choices.request.calibration:
+        if not self.choices.quantization.calibration:
             return
-        self.open_shelf()
+        self.open_disk_cache()
         if any(self.graphs.values()):
             return
         try:
-            kinds, examples = zip(*(take_apart(*call) for call in self.choices.request.calibration), strict=True)
+            kinds, examples = zip(*(take_apart(*call) for call in self.choices.quantization.calibration), strict=True)
             if len(set(kinds)) > 1:
                 raise NeedsEagerError("its sets differ in their arguments")
-            subject = Subject(plain_copy(self.root).eval(), "", kinds[0])
+            wrapper = ExportWrapper(plain_copy(self.root).eval(), "", kinds[0])
             settings, name = self.choices.settings, self.name_of("", kinds[0])
-            self.add(name, examples[0], lambda: capture(subject, examples, self.weights, settings, calibrates=True))
+            self.add(name, examples[0], lambda: capture(wrapper, examples, self.weights, settings, calibrates=True))
         except NeedsEagerError as error:
             what = f"the calibration must be arguments of {type(self.root).__name__}.forward that can be captured"
             raise ValueError(f"stillrun: {what}, but {error.reason}") from error

@@ -25,7 +25,7 @@ class Layer(NamedTuple):
     forms: tuple[Form, ...]  # of its keys and values, or none if it stays empty
 
 
-class Geometry:
+class CacheLayout:
     """What a filled cache holds. All of one form lies in one buffer, over [part, batch, head, position, depth]."""
 
     def __init__(self, layers: Any) -> None:
@@ -37,14 +37,14 @@ class Geometry:
         self.filled = [index for index, layer in enumerate(self.layers) if layer.forms]
 
     @staticmethod
-    def of(cache: Any) -> "Geometry":
+    def of(cache: Any) -> "CacheLayout":
         def forms(layer: Any) -> list[Form]:
             parts = (layer.keys, layer.values) if is_filled(layer) else ()
             if any(part.dim() != 4 for part in parts):
                 raise NeedsEagerError("the keys of its cache do not have four dimensions")
             return [(str(part.dtype).removeprefix("torch."), part.shape[1], part.shape[3]) for part in parts]
 
-        return Geometry([(*kind_of(layer), forms(layer)) for layer in cache.layers])
+        return CacheLayout([(*kind_of(layer), forms(layer)) for layer in cache.layers])
 
     def parts(self, buffers: Any) -> list[Tensor]:
         """The keys and the values of each filled layer in turn."""
@@ -62,11 +62,11 @@ def is_filled(layer: Any) -> bool:
     return getattr(layer, "keys", None) is not None and layer.keys.dim() > 1
 
 
-class Room:
+class KvBuffers:
     """The buffers of one cache."""
 
-    def __init__(self, geometry: Geometry) -> None:
-        self.geometry = geometry
+    def __init__(self, layout: CacheLayout) -> None:
+        self.layout = layout
         self.buffers: list[Tensor] = []
         self.views: list[Tensor] = []
         self.length = 0
@@ -76,8 +76,8 @@ class Room:
         held = self.held_by(cache)
         is_current = len(held) == len(self.views) > 0 and all(a is b for a, b in zip(held, self.views, strict=True))
         if not is_current:
-            lengths = {cache.layers[index].get_seq_length() for index in self.geometry.filled} if held else {0}
-            if len(lengths) > 1 or (held and len(held) != len(self.geometry.places)):
+            lengths = {cache.layers[index].get_seq_length() for index in self.layout.filled} if held else {0}
+            if len(lengths) > 1 or (held and len(held) != len(self.layout.places)):
                 raise NeedsEagerError("the layers of its cache differ in length")
             self.length, self.views = lengths.pop(), []
         if self.length and held[0].shape[0] != batch:
@@ -91,9 +91,9 @@ class Room:
             if not (fits and self.is_private(held)):
                 self.buffers = [
                     torch.zeros(count, batch, heads, capacity, depth, dtype=getattr(torch, dtype))
-                    for count, (dtype, heads, depth) in zip(self.geometry.counts, self.geometry.forms, strict=True)
+                    for count, (dtype, heads, depth) in zip(self.layout.counts, self.layout.forms, strict=True)
                 ]
-            for part, old in zip(self.geometry.parts(self.buffers), held if self.length else (), strict=False):
+            for part, old in zip(self.layout.parts(self.buffers), held if self.length else (), strict=False):
                 part[:, :, self.length - old.shape[2] : self.length] = old
 
     def held_by(self, cache: Any) -> list[Tensor]:
@@ -109,12 +109,12 @@ class Room:
         """After a graph has written so many positions."""
         before, self.length = self.length, self.length + new
         with torch._C._AutoDispatchBelowADInplaceOrView():  # Autograd's record of a view costs more than the view.
-            self.views = self.geometry.parts([buffer.narrow(3, 0, self.length) for buffer in self.buffers])
-        while len(cache.layers) < len(self.geometry.layers):
+            self.views = self.layout.parts([buffer.narrow(3, 0, self.length) for buffer in self.buffers])
+        while len(cache.layers) < len(self.layout.layers):
             cache.layers.append(cache.layer_class_to_replicate())
-        for place, index in enumerate(self.geometry.filled):
+        for place, index in enumerate(self.layout.filled):
             layer, pair = cache.layers[index], slice(2 * place, 2 * place + 2)
-            if window := self.geometry.layers[index].window:
+            if window := self.layout.layers[index].window:
                 recorded = new + (layer.keys.shape[2] if before else 0)
                 count = recorded if getattr(layer, "record_past", False) else min(window - 1, self.length)
                 self.views[pair] = [view.narrow(2, self.length - count, count) for view in self.views[pair]]
@@ -128,11 +128,11 @@ def fill(layer: Any, keys: Tensor, values: Tensor) -> None:
     layer.keys, layer.values = keys, values
 
 
-rooms: "weakref.WeakKeyDictionary[Any, Room]" = weakref.WeakKeyDictionary()
+buffers_by_cache: "weakref.WeakKeyDictionary[Any, KvBuffers]" = weakref.WeakKeyDictionary()
 
 
-def room_of(cache: Any, geometry: Geometry) -> Room:
-    room = rooms.get(cache)
-    if room is None or room.geometry is not geometry:
-        room = rooms[cache] = Room(geometry)
-    return room
+def kv_buffers_of(cache: Any, layout: CacheLayout) -> KvBuffers:
+    kv = buffers_by_cache.get(cache)
+    if kv is None or kv.layout is not layout:
+        kv = buffers_by_cache[cache] = KvBuffers(layout)
+    return kv

@@ -99,7 +99,7 @@ def describe(kind: Kind) -> str:
     return ", ".join(f"{place}={text(part)}" if isinstance(place, str) else text(part) for place, part in kind)
 
 
-class Subject(nn.Module):
+class ExportWrapper(nn.Module):
     """What is exported: a copy of the model, called on the tensors of one kind of call."""
 
     def __init__(self, root: nn.Module, path: str, kind: Kind) -> None:

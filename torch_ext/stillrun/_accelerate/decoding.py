@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from transformers import cache_utils
 
-from stillrun._accelerate.caches import Geometry, Room, fill, is_filled, kind_of, room_of
-from stillrun._accelerate.calls import WRONG_LENGTH, Kind, NeedsEagerError, Subject, put_together, take_apart
+from stillrun._accelerate.caches import CacheLayout, KvBuffers, fill, is_filled, kind_of, kv_buffers_of
+from stillrun._accelerate.calls import WRONG_LENGTH, ExportWrapper, Kind, NeedsEagerError, put_together, take_apart
 from stillrun._call import Call
 
 
@@ -44,56 +44,56 @@ class CachedCall:
             layers = ()
         self.shape = Shape(keyword, self.new == 1, layers, None if self.cross is None else len(self.crossed))
 
-    def geometry(self, forward: Callable[..., Any]) -> Geometry:
+    def layout(self, forward: Callable[..., Any]) -> CacheLayout:
         """Only a call tells what an empty cache will hold, and one on fake tensors costs nothing."""
         if any(map(is_filled, self.own.layers)):
-            return Geometry.of(self.own)
+            return CacheLayout.of(self.own)
         with FakeTensorMode(allow_non_fake_inputs=True) as mode, torch.no_grad():
             kind, tensors = take_apart(self.args, self.other_keywords())
             args, kwargs = put_together(kind, map(mode.from_tensor, tensors))
-            forward(*args, **kwargs, **{self.shape.keyword: (cache := twin_of(self.cache))})
-        geometry = Geometry.of(halves_of(cache)[0])
-        if not geometry.filled:
+            forward(*args, **kwargs, **{self.shape.keyword: (cache := shallow_copy(self.cache))})
+        layout = CacheLayout.of(halves_of(cache)[0])
+        if not layout.filled:
             raise NeedsEagerError("it leaves its cache empty")
-        return geometry
+        return layout
 
     def other_keywords(self) -> dict[str, Any]:
         return {name: value for name, value in self.kwargs.items() if name != self.shape.keyword}
 
-    def take_apart(self, geometry: Geometry) -> tuple[Kind, list[Tensor], Room]:
+    def take_apart(self, layout: CacheLayout) -> tuple[Kind, list[Tensor], KvBuffers]:
         """The mask is always there and as long as the buffers, so its size tells nothing of the position."""
-        room = room_of(self.own, geometry)
-        if torch.is_grad_enabled() and any(part.requires_grad for part in room.held_by(self.own)):
+        kv = kv_buffers_of(self.own, layout)
+        if torch.is_grad_enabled() and any(part.requires_grad for part in kv.held_by(self.own)):
             raise NeedsEagerError("its cache requires gradients")
-        room.prepare(self.own, self.batch, self.new)
-        kwargs, capacity = self.other_keywords(), room.buffers[0].shape[3]
+        kv.prepare(self.own, self.batch, self.new)
+        kwargs, capacity = self.other_keywords(), kv.buffers[0].shape[3]
         mask = kwargs.pop(name := f"{self.prefix}attention_mask", None)
         if mask is None:
-            mask = torch.ones(self.batch, room.length + self.new, dtype=torch.long)
-        elif not isinstance(mask, Tensor) or mask.shape != (self.batch, room.length + self.new):
+            mask = torch.ones(self.batch, kv.length + self.new, dtype=torch.long)
+        elif not isinstance(mask, Tensor) or mask.shape != (self.batch, kv.length + self.new):
             raise NeedsEagerError(f"its {name} is not one row for each sample, as long as the cache and the new tokens")
         mask = F.pad(mask.long(), (0, capacity - mask.shape[1]))
         if self.candidates:
             kwargs["logits_to_keep"] = torch.arange(max(self.new - self.candidates, 0), self.new)
         kind, tensors = take_apart(self.args, dict(sorted((kwargs | {name: mask}).items())))
         crossed = [part for layer in self.crossed for part in (layer.keys, layer.values)]
-        return kind, [*tensors, torch.tensor(room.length), *room.buffers, *crossed], room
+        return kind, [*tensors, torch.tensor(kv.length), *kv.buffers, *crossed], kv
 
-    def dynamic_shapes(self, tensors: list[Tensor], geometry: Geometry) -> Any:
-        axes = [(1, 3)] * len(geometry.forms) + [(0, 2)] * (2 * len(self.crossed))
+    def dynamic_shapes(self, tensors: list[Tensor], layout: CacheLayout) -> Any:
+        axes = [(1, 3)] * len(layout.forms) + [(0, 2)] * (2 * len(self.crossed))
         every = [tuple(range(tensor.dim())) for tensor in tensors[: -len(axes)]] + axes
         return (tuple(dict.fromkeys(some, torch.export.Dim.AUTO) for some in every),)
 
     def in_eager(self, forward: Callable[..., Any]) -> Any:
         """What the graph must give. The cache stays as it is."""
-        cache = twin_of(self.cache)
+        cache = shallow_copy(self.cache)
         return with_cache(
             forward(*self.args, **self.kwargs | {self.shape.keyword: cache}), marker(), lambda x: x is cache
         )
 
-    def finish(self, results: Any, room: Room) -> Any:
+    def finish(self, results: Any, kv: KvBuffers) -> Any:
         result, crossed = results
-        room.advance(self.own, self.new)
+        kv.advance(self.own, self.new)
         for index in range(len(crossed) // 2):
             if index == len(self.cross.layers):
                 self.cross.layers.append(self.cross.layer_class_to_replicate())
@@ -111,7 +111,7 @@ def halves_of(cache: Any) -> tuple[Any, Any]:
     return halves[0], halves[1] if is_pair else None
 
 
-def twin_of(cache: Any) -> Any:
+def shallow_copy(cache: Any) -> Any:
     """A copy that shares the tensors, which a dynamic cache never writes to."""
     halves = [half for half in halves_of(cache) if half is not None]
     values = [value for half in halves for layer in half.layers for value in vars(layer).values()]
@@ -159,12 +159,12 @@ class BufferLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
         return self.length if isinstance(self.added, int) and not self.added else self.length + self.added
 
 
-class CachedSubject(Subject):
+class CachedExportWrapper(ExportWrapper):
     """Gives the result with a marker for the cache, and the encoder's keys and values if it has made them."""
 
-    def __init__(self, root: nn.Module, path: str, kind: Kind, shape: Shape, geometry: Geometry) -> None:
+    def __init__(self, root: nn.Module, path: str, kind: Kind, shape: Shape, layout: CacheLayout) -> None:
         super().__init__(root, path, kind)
-        self.shape, self.geometry = shape, geometry
+        self.shape, self.layout = shape, layout
 
     def vet(self, program: torch.export.ExportedProgram) -> None:
         """The capacity may size a tensor, but a model that finds a place by it takes it for the length."""
@@ -196,11 +196,11 @@ class CachedSubject(Subject):
         return with_cache(result, marker(), lambda value: value is cache), tuple(made)
 
     def own_cache(self, tensors: Iterator[Tensor]) -> Any:
-        length, buffers = next(tensors), [next(tensors) for _ in self.geometry.forms]
-        parts = (buffers[buffer][row] for buffer, row in self.geometry.places)
+        length, buffers = next(tensors), [next(tensors) for _ in self.layout.forms]
+        parts = (buffers[buffer][row] for buffer, row in self.layout.places)
         cache = cache_utils.DynamicCache()
         places: dict[str, Tensor] = {}
-        for kind, window, forms in self.geometry.layers:
+        for kind, window, forms in self.layout.layers:
             empty = getattr(cache_utils, kind)(sliding_window=window)
             cache.layers.append(BufferLayer(next(parts), next(parts), length, window, places) if forms else empty)
         return cache

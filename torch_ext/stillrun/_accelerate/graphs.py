@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 
-from stillrun._accelerate.calls import WRONG_LENGTH, NeedsEagerError, Subject
+from stillrun._accelerate.calls import WRONG_LENGTH, ExportWrapper, NeedsEagerError
 from stillrun._accelerate.forward import Forward
 from stillrun._accelerate.libraries import remove_shortcuts
 from stillrun._accelerate.weights import Weights, stand_in
@@ -16,7 +16,7 @@ from stillrun._compare import compare, rounding_error
 from stillrun._copies import copy_module
 from stillrun._model import Model
 from stillrun._options import without_precision
-from stillrun._precision import Request, named_weights, reduce, report_error
+from stillrun._precision import Quantization, named_weights, quantize, report_error
 
 
 def plain_copy(root: nn.Module) -> nn.Module:
@@ -29,7 +29,7 @@ def plain_copy(root: nn.Module) -> nn.Module:
 
 
 def capture(
-    subject: Subject,
+    wrapper: ExportWrapper,
     examples: Sequence[Sequence[Tensor]],
     weights: Weights,
     settings: dict[str, str],
@@ -37,18 +37,18 @@ def capture(
     expected: Callable[[], Any] | None = None,
     calibrates: bool = False,
 ) -> Model:
-    """On the first example. `expected` gives the result's first part, if the subject's own run would prove little."""
+    """On the first example. `expected` gives the result's first part, if the wrapper's own run would prove little."""
     from stillrun._capture import capture_module  # here, since it takes seconds to import
 
     calls = [Call((tuple(tensors),), {}) for tensors in examples]
     if weights.some_are_freed:
-        captured = capture_module(subject, calls[0], dynamic_shapes, settings, weights.as_they_are(), checks=False)
+        captured = capture_module(wrapper, calls[0], dynamic_shapes, settings, weights.as_they_are(), checks=False)
     else:
         captured = capture_module(
-            subject, calls[0], dynamic_shapes, without_precision(settings), checks=expected is None
+            wrapper, calls[0], dynamic_shapes, without_precision(settings), checks=expected is None
         )
     for export, _ in captured.exports:
-        subject.vet(export.program)
+        wrapper.vet(export.program)
     if (model := captured.model)._engine.writes_state():
         raise NeedsEagerError("it writes to its buffers, of which a graph has only copies")
     if weights.some_are_freed:
@@ -64,9 +64,11 @@ def capture(
         return model
     if calibrates:
         kept = weights.as_they_are()
-        return reduce(model, Request(precision, calls, [name for name, _ in named_weights(model) if name in kept]))
+        return quantize(
+            model, Quantization(precision, calls, [name for name, _ in named_weights(model) if name in kept])
+        )
     model = captured.compile(settings, weights.as_they_are())
-    report_error(model, Request(precision, [], []), rounding_error([outcome(model, calls[0])["result"]], [result]))
+    report_error(model, Quantization(precision, [], []), rounding_error([outcome(model, calls[0])["result"]], [result]))
     return model
 
 

@@ -1,7 +1,7 @@
 """What an export calls in place of functions that it would record wrongly, or for one size only.
 
 Some operators take a size as a plain integer, or are made of code that reads sizes as such, so export fixes the size.
-Each of those has a twin here that is known to export only by the shape of its result. The translation calls the
+Each of those has a stand-in here that is known to export only by the shape of its result. The translation calls the
 operator itself again.
 """
 
@@ -16,10 +16,10 @@ from torch._ops import OpOverload
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
-from stillrun._fx.spellings import TWINS
+from stillrun._fx.spellings import STOOD_FOR
 
 aten = torch.ops.aten
-library = torch.library.Library("stillrun_twins", "DEF")
+library = torch.library.Library("stillrun_stand_ins", "DEF")
 
 PYTHON_ONLY = ("requires_grad", "return_indices")
 
@@ -33,7 +33,7 @@ def contiguous(tensor: Tensor, **options: Any) -> Any:
 STAND_INS: dict[Any, Callable[..., Any]] = {Tensor.contiguous: contiguous}
 
 
-def add_twin(op: OpOverload, like_result: Callable[..., Any], *functions: Callable[..., Any]) -> None:
+def add_stand_in(op: OpOverload, like_result: Callable[..., Any], *functions: Callable[..., Any]) -> None:
     """`like_result` takes the operator's arguments by name. `functions` are Python's names for the operator."""
     schema = op._schema
     name = schema.name.partition("::")[2]
@@ -46,19 +46,19 @@ def add_twin(op: OpOverload, like_result: Callable[..., Any], *functions: Callab
         return like_result(**defaults | dict(zip(names, args, strict=False)) | kwargs)
 
     torch.library.register_fake(f"{library.ns}::{name}", fake, lib=library)
-    twin = getattr(torch.ops.stillrun_twins, name).default
-    TWINS[twin] = op
+    stand_in = getattr(torch.ops.stillrun_stand_ins, name).default
+    STOOD_FOR[stand_in] = op
     for function in functions:
-        STAND_INS[function] = preferring(twin, function)
+        STAND_INS[function] = preferring(stand_in, function)
 
 
-def preferring(twin: OpOverload, function: Callable[..., Any]) -> Callable[..., Any]:
+def preferring(stand_in: OpOverload, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         # Python's functions spell some defaults as None, and have options that the operator lacks.
         given = {name: x for name, x in kwargs.items() if x is not None and (name not in PYTHON_ONLY or x)}
         if any(map(is_dynamic, pytree.tree_leaves((args, given)))):
             with suppress(RuntimeError):  # They fit another overload, or none.
-                return twin(*args, **given)
+                return stand_in(*args, **given)
         return function(*args, **kwargs)
 
     return call
@@ -108,18 +108,18 @@ def like_vector(size: str, length: Callable[[Any], Any] = lambda size: size) -> 
 
 
 for window in ("bartlett_window", "blackman_window", "hamming_window", "hann_window"):
-    add_twin(getattr(aten, window).default, like_vector("window_length"), getattr(torch, window))
-add_twin(aten.linspace.default, like_vector("steps"), torch.linspace)
-add_twin(aten.logspace.default, like_vector("steps"), torch.logspace)
-add_twin(aten.fft_fftfreq.default, like_vector("n"), torch.fft.fftfreq)
-add_twin(aten.fft_rfftfreq.default, like_vector("n", lambda n: n // 2 + 1), torch.fft.rfftfreq)
-add_twin(aten.istft.default, like_istft, torch.istft, Tensor.istft)
-add_twin(aten.max_pool1d.default, like_max_pool, torch.max_pool1d, functional.max_pool1d)
-add_twin(aten.rnn_tanh.input, like_rnn, torch.rnn_tanh)
-add_twin(aten.rnn_relu.input, like_rnn, torch.rnn_relu)
-add_twin(aten.kron.default, like_kron, torch.kron, Tensor.kron)
-add_twin(aten.take_along_dim.default, like_take_along, torch.take_along_dim, Tensor.take_along_dim)
-add_twin(
+    add_stand_in(getattr(aten, window).default, like_vector("window_length"), getattr(torch, window))
+add_stand_in(aten.linspace.default, like_vector("steps"), torch.linspace)
+add_stand_in(aten.logspace.default, like_vector("steps"), torch.logspace)
+add_stand_in(aten.fft_fftfreq.default, like_vector("n"), torch.fft.fftfreq)
+add_stand_in(aten.fft_rfftfreq.default, like_vector("n", lambda n: n // 2 + 1), torch.fft.rfftfreq)
+add_stand_in(aten.istft.default, like_istft, torch.istft, Tensor.istft)
+add_stand_in(aten.max_pool1d.default, like_max_pool, torch.max_pool1d, functional.max_pool1d)
+add_stand_in(aten.rnn_tanh.input, like_rnn, torch.rnn_tanh)
+add_stand_in(aten.rnn_relu.input, like_rnn, torch.rnn_relu)
+add_stand_in(aten.kron.default, like_kron, torch.kron, Tensor.kron)
+add_stand_in(aten.take_along_dim.default, like_take_along, torch.take_along_dim, Tensor.take_along_dim)
+add_stand_in(
     aten.linalg_multi_dot.default,
     lambda tensors: tensors[0].new_empty(tensors[0].shape[:-1] + tensors[-1].shape[1:]),
     torch.linalg.multi_dot,

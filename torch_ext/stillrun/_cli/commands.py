@@ -13,7 +13,7 @@ from stillrun._cli.inputs import parse_inputs
 from stillrun._cli.streams import progress_bar
 from stillrun._files import ModelFile
 from stillrun._options import settings_of
-from stillrun._precision import Request, reduce
+from stillrun._precision import Quantization, quantize
 
 Document = dict[str, Any]
 
@@ -34,7 +34,7 @@ def open_subject(options: Namespace, verify: bool = False) -> Subject:
     calibration = options.calibration and [
         parse_inputs([x], options.seed, "--calibration") for x in options.calibration
     ]
-    request = Request.of(settings_of({"precision": options.precision}), calibration, options.keep_float)
+    quantization = Quantization.of(settings_of({"precision": options.precision}), calibration, options.keep_float)
     original: Any
     if exported:
         original = file.read_export()
@@ -51,7 +51,7 @@ def open_subject(options: Namespace, verify: bool = False) -> Subject:
         raise ValueError(
             f"stillrun: the model takes ({', '.join(needed)}). Give an --input for each, such as --input float32:1x64"
         )
-    return Subject(reduce(fast, request, examples), original, call)
+    return Subject(quantize(fast, quantization, examples), original, call)
 
 
 def check(options: Namespace) -> Document:

@@ -56,7 +56,7 @@ class Builder:
         self._constants: dict[str, Value] = {}
         self._attributes: dict[int, tuple[str, object]] = {}  # by identity
         self.names: dict[tuple[str, str], None] = {}  # each weight's attribute, and its name in the model
-        self.advice: list[_C.Advice] = []
+        self.specs: list[_C.QuantSpec] = []
         # With the range of their first input. The graphs of one model share those weights.
         self.dequantized: dict[Any, tuple[torch.Tensor, tuple[float, float]]] = {}
 
@@ -83,7 +83,7 @@ class Builder:
 
     def weight(self, thing: Any, name: str) -> Value:
         if name in self.packed:
-            self.advice.append(_C.Advice(thing := self.packed[name], 32))
+            self.specs.append(_C.QuantSpec(thing := self.packed[name], 32))
         value = self.value(thing)
         self.add_name(thing, name)
         return value
@@ -147,7 +147,7 @@ class Builder:
     def compile(self, result: Any, settings: dict[str, str]) -> _C.Engine:
         if self.names:
             self.add_attribute(NAMES, list(self.names), "List[Tuple[str, str]]")
-        return _C.Engine.from_program(self._program.finish(self.value(result).id), settings, self.advice)
+        return _C.Engine.from_program(self._program.finish(self.value(result).id), settings, self.specs)
 
     def _constant(self, thing: object) -> Value:
         if (key := repr(thing)) not in self._constants:

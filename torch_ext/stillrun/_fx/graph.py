@@ -15,7 +15,7 @@ from stillrun._fx.builder import Builder, UnsupportedError, Value, example_of, t
 from stillrun._fx.grouped_queries import unrepeated
 from stillrun._fx.higher_order import HigherOrder, casts_on_cpu
 from stillrun._fx.operators import aten, call, call_by_name
-from stillrun._fx.spellings import IGNORED, OUTER, PRIMITIVES, SQUEEZES, TWINS
+from stillrun._fx.spellings import IGNORED, OUTER, PRIMITIVES, SQUEEZES, STOOD_FOR
 
 WITH_EFFECTS = torch.ops.higher_order.with_effects
 
@@ -139,7 +139,7 @@ class Translator:
         elif op in OUTER and (len(op._schema.returns) == 1 or all(user.args[1:] == (0,) for user in node.users)):
             op, given = OUTER[op][0], given | OUTER[op][1]
         dtype = example.dtype if isinstance(example, torch.Tensor) and node.target is not WITH_EFFECTS else None
-        results = call_by_name(self.builder, TWINS.get(op, op), given, dtype)
+        results = call_by_name(self.builder, STOOD_FOR.get(op, op), given, dtype)
         is_untyped = len(results) == 1 and results[0].type == "number" and node.target is not WITH_EFFECTS
         return [self.builder.convert(results[0], type_of(example))] if is_untyped else results
 

@@ -1,6 +1,6 @@
 """Finds the layers that torchao or PT2E has quantised, and gives them to the integer kernels.
 
-Each becomes the plain operator on the weight that its integers stand for, with advice to round that by the model's own
+Each becomes the plain operator on the weight that its integers stand for, with a spec to round that by the model's own
 scales, which gives the same integers back. The operators that round activations go: the kernels do that themselves,
 at least as finely, and only for the input of a product or a convolution.
 """
@@ -98,8 +98,8 @@ class Rewriter:
         if is_new := key not in self.builder.dequantized:
             self.builder.dequantized[key] = values(), limits
         floats, first_limits = self.builder.dequantized[key]
-        if is_new or limits != first_limits:  # The last advice holds, and a layer has one range at most.
-            self.builder.advice += advice_for(floats, scales.float(), axis, inputs, limits if is_new else NO_RANGE)
+        if is_new or limits != first_limits:  # The last spec holds, and a layer has one range at most.
+            self.builder.specs += specs_for(floats, scales.float(), axis, inputs, limits if is_new else NO_RANGE)
         setattr(self.module, name := f"_dequantized_{like.name}", floats)
         with self.graph.inserting_before(like):
             node = self.graph.create_node("get_attr", name)
@@ -177,7 +177,9 @@ def range_of(rounded: Any) -> tuple[float, float]:
     return min(given["quant_min"] - zero, 0) * scale, max(given["quant_max"] - zero, 0) * scale
 
 
-def advice_for(weight: Tensor, scales: Tensor, axis: int, rounded: Any, limits: tuple[float, float]) -> list[_C.Advice]:
+def specs_for(
+    weight: Tensor, scales: Tensor, axis: int, rounded: Any, limits: tuple[float, float]
+) -> list[_C.QuantSpec]:
     """Empty if no format holds the weight exactly. It then stays in floats."""
     rows = weight.movedim(axis, 0).flatten(1)
     groups = scales.shape[1] if scales.numel() else 0
@@ -190,5 +192,5 @@ def advice_for(weight: Tensor, scales: Tensor, axis: int, rounded: Any, limits: 
         return []
     bits = 4 if (high - low).max() <= 15 else 8
     if groups > 1 or rounded is None:
-        return [_C.Advice(weight, bits, axis, group=rows.shape[1] // groups if groups > 1 else 0, scales=scales)]
-    return [_C.Advice(weight, bits, axis, "own codes", 4 * RUN, limits, scales=scales)]
+        return [_C.QuantSpec(weight, bits, axis, group=rows.shape[1] // groups if groups > 1 else 0, scales=scales)]
+    return [_C.QuantSpec(weight, bits, axis, "own quantized", 4 * RUN, limits, scales=scales)]

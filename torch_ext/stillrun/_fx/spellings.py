@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 aten = torch.ops.aten
 
 # The operators that stand for those of ATen while a module is exported. `_capture.stand_ins` adds them.
-TWINS: dict[OpOverload, OpOverload] = {}
+STOOD_FOR: dict[OpOverload, OpOverload] = {}
 
 # Checks that the guards on the inputs make needless, and bookkeeping.
 IGNORED = {

@@ -20,7 +20,7 @@ log = logging.getLogger("stillrun")
 
 
 @dataclass(frozen=True)
-class Request:
+class Quantization:
     """The options of `compile` that concern precision."""
 
     precision: str
@@ -28,7 +28,7 @@ class Request:
     keep_float: list[str]
 
     @staticmethod
-    def of(settings: Mapping[str, str], calibration: Any, keep_float: Any) -> "Request":
+    def of(settings: Mapping[str, str], calibration: Any, keep_float: Any) -> "Quantization":
         precision = settings.get("precision", "float32")
         if precision == "float32" and (calibration is not None or keep_float is not None):
             raise ValueError("stillrun: calibration and keep_float need a precision, such as precision='int8'")
@@ -39,7 +39,7 @@ class Request:
         )
         if not all(isinstance(pattern, str) for pattern in patterns):
             raise TypeError(f"stillrun: keep_float takes patterns of module names, but got {keep_float!r}")
-        return Request(precision, [] if calibration is None else calls_of(calibration), list(patterns))
+        return Quantization(precision, [] if calibration is None else calls_of(calibration), list(patterns))
 
 
 def calls_of(calibration: Any) -> list[Call]:
@@ -51,36 +51,44 @@ def calls_of(calibration: Any) -> list[Call]:
     return calls
 
 
-def reduce(model: Model, request: Request, examples: Sequence[Call] = ()) -> Model:
+def quantize(model: Model, quantization: Quantization, examples: Sequence[Call] = ()) -> Model:
     """The error is measured on the examples, or else on the calibration."""
-    if request.precision == "float32":
+    if quantization.precision == "float32":
         return model
-    if (request.calibration or request.keep_float) and model._engine.precision() in ("int8", "int4"):
+    if (quantization.calibration or quantization.keep_float) and model._engine.precision() in ("int8", "int4"):
         raise ValueError("stillrun: the weights have been rounded already. To calibrate, start from the original model")
     weights = dict(named_weights(model))
-    kept = [_C.Advice(weights[name], 32) for name in matching_names(weights, request.keep_float)]
+    kept = [_C.QuantSpec(weights[name], 32) for name in matching_names(weights, quantization.keep_float)]
 
-    calibration = Calibration(model, request.calibration)
-    if request.calibration and request.precision != "bfloat16":
-        reduced = calibration.search(request.precision, kept)
+    calibration = Calibration(model, quantization.calibration)
+    if quantization.calibration and quantization.precision != "bfloat16":
+        reduced = calibration.search(quantization.precision, kept)
     else:
-        reduced = rounded(model, request.precision, kept)
+        reduced = rounded(model, quantization.precision, kept)
     before, after = model._engine.narrowest_format(), reduced._engine.narrowest_format()
-    if before == after != request.precision and not (kept or request.calibration):
-        warnings.warn(f"stillrun: the model has no weight that can be rounded to {request.precision}", stacklevel=3)
+    if before == after != quantization.precision and not (kept or quantization.calibration):
+        warnings.warn(
+            f"stillrun: the model has no weight that can be rounded to {quantization.precision}", stacklevel=3
+        )
     if examples:
-        report_error(reduced, request, rounding_error(results(reduced, examples), results(model, examples)))
-    elif request.calibration:
-        report_error(reduced, request, calibration.error_of(reduced))
+        report_error(reduced, quantization, rounding_error(results(reduced, examples), results(model, examples)))
+    elif quantization.calibration:
+        report_error(reduced, quantization, calibration.error_of(reduced))
     return reduced
 
 
-def report_error(model: Model, request: Request, error: float) -> None:
+def report_error(model: Model, quantization: Quantization, error: float) -> None:
     model._error = error
-    finding = f"stillrun: at precision='{request.precision}' the results on the examples have an error of {error:.2g}"
+    finding = (
+        f"stillrun: at precision='{quantization.precision}' the results on the examples have an error of {error:.2g}"
+    )
     log.info(finding)
-    if not error <= USUAL_ERRORS[request.precision]:
-        cures = "keep_float=" if request.calibration or request.precision == "bfloat16" else "calibration=, keep_float="
+    if not error <= USUAL_ERRORS[quantization.precision]:
+        cures = (
+            "keep_float="
+            if quantization.calibration or quantization.precision == "bfloat16"
+            else "calibration=, keep_float="
+        )
         warnings.warn(f"{finding}, as a share of their norm. Try {cures} or a higher precision.", stacklevel=4)
 
 

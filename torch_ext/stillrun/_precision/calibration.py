@@ -23,8 +23,8 @@ SPARED_SHARES = {8: 1 / 2, 4: 1 / 8}
 PROBING_CALLS = 2
 
 
-def rounded(model: Model, precision: str, advice: Sequence[_C.Advice]) -> Model:
-    return Model(model._engine.reduced({"precision": precision}, advice), model._layout)
+def rounded(model: Model, precision: str, specs: Sequence[_C.QuantSpec]) -> Model:
+    return Model(model._engine.quantized({"precision": precision}, specs), model._layout)
 
 
 def results(model: Model, calls: Sequence[Call]) -> list[Any]:
@@ -46,13 +46,13 @@ class Calibration:
     def error_of(self, candidate: Model, count: int | None = None) -> float:
         return rounding_error(results(candidate, self.calls[:count]), self.expected[:count])
 
-    def search(self, precision: str, kept: list[_C.Advice]) -> Model:
+    def search(self, precision: str, kept: list[_C.QuantSpec]) -> Model:
         bits = 4 if precision == "int4" else 8
         families = families_of(observe(self.model, self.calls), bits)
 
         def attempt(limit: float, spared: Sequence[Family] = ()) -> tuple[Model, float]:
-            advice = [one for family in families for one in family.advice(limit, family in spared)]
-            candidate = rounded(self.model, precision, kept + advice)
+            specs = [one for family in families for one in family.specs(limit, family in spared)]
+            candidate = rounded(self.model, precision, kept + specs)
             return candidate, self.error_of(candidate)
 
         for limit in LAYER_LIMITS[bits]:
@@ -62,10 +62,10 @@ class Calibration:
         finer, finer_error = attempt(limit, self.costliest(families, kept, bits, error))
         return finer if finer_error < error else candidate
 
-    def costliest(self, families: list[Family], kept: list[_C.Advice], bits: int, error: float) -> list[Family]:
+    def costliest(self, families: list[Family], kept: list[_C.QuantSpec], bits: int, error: float) -> list[Family]:
         """Those that save the most error for their size, until what is left is good. Squares of errors add up."""
         costs = {
-            family: self.error_of(rounded(self.model, "float32", [*kept, *family.advice(0)]), PROBING_CALLS) ** 2
+            family: self.error_of(rounded(self.model, "float32", [*kept, *family.specs(0)]), PROBING_CALLS) ** 2
             for family in families
         }
         excess = sum(costs.values()) * (1 - (GOOD_ERRORS[bits] / error) ** 2)

@@ -23,7 +23,7 @@ STRENGTHS = (0.25, 0.5, 0.75)
 
 @dataclass(frozen=True)
 class Way:
-    """To code the inputs of a family."""
+    """To quantize the inputs of a family."""
 
     factors: Tensor | None
     is_fixed: bool
@@ -32,7 +32,7 @@ class Way:
 
 
 class Family:
-    """Layers that read the same inputs. If they code those alike, it is done once."""
+    """Layers that read the same inputs. If they quantize those alike, it is done once."""
 
     def __init__(self, layers: list[Layer], bits: int) -> None:
         self.layers, self.inputs, self.bits = layers, layers[0], bits
@@ -86,14 +86,14 @@ class Family:
         ]
         return Way(factors, is_fixed, group, float(torch.stack(shares).max().sqrt()))
 
-    def advice(self, limit: float, is_spared: bool = False) -> Iterator[_C.Advice]:
+    def specs(self, limit: float, is_spared: bool = False) -> Iterator[_C.QuantSpec]:
         """By the fastest way whose error is within the limit, or else the finest. A spared one goes up a precision."""
         way = next((way for way in self.ways if way.error <= limit), self.ways[-1])
         bits = {4: 8, 8: 32}[self.bits] if is_spared else self.bits
         limits = self.range_of(way.factors) if way.is_fixed else (0.0, 0.0)
         means = self.inputs.total / self.inputs.count
         for layer in self.layers:
-            yield _C.Advice(layer.weight, bits, layer.axis, "codes", way.group, limits, way.factors, means)
+            yield _C.QuantSpec(layer.weight, bits, layer.axis, "quantized", way.group, limits, way.factors, means)
 
 
 def in_groups(values: Tensor, size: int) -> Tensor:

@@ -1,4 +1,4 @@
-#include "ops/kernels/coded/simd/encode.h"
+#include "ops/kernels/quantized/simd/encode.h"
 
 namespace stillrun::kernels {
 namespace STILLRUN_ISA {
@@ -40,11 +40,11 @@ struct Bounds {
   }
 };
 
-STILLRUN_INLINE Vec encode_part(const FloatRows& rows, int64_t row, int64_t begin, int64_t end, CodeScale scale) {
+STILLRUN_INLINE Vec encode_part(const FloatRows& rows, int64_t row, int64_t begin, int64_t end, QuantParams scale) {
   constexpr int kVectors = 4;
   const Vec factor = splat(1 / scale.scale), zero = splat(static_cast<float>(scale.zero)), top = splat(rows.top);
   const float* const floats = rows.data + row * rows.stride;
-  uint8_t* const codes = rows.codes + row * rows.code_stride;
+  uint8_t* const quantized = rows.quantized + row * rows.out_stride;
   Vec zeros{};
   for (; end - begin >= kVectors * kLanes; begin += kVectors * kLanes) {
     Vec x[kVectors], own{};
@@ -55,11 +55,11 @@ STILLRUN_INLINE Vec encode_part(const FloatRows& rows, int64_t row, int64_t begi
       own = watch(own, load(floats + i));
     }
     zeros += own;
-    store_codes(codes + begin, x, top);
+    store_quantized(quantized + begin, x, top);
   }
   for_each_vector(floats, rows.factors, begin, end, [&](Vec x, int64_t i, int64_t count) {
     zeros = watch(zeros, x);
-    store_codes(codes + i, fma(x, factor, zero), top, count);
+    store_quantized(quantized + i, fma(x, factor, zero), top, count);
   });
   return zeros;
 }
@@ -74,7 +74,7 @@ void measure(const FloatRows& rows, float& low, float& high) {
   high = bounds.high();
 }
 
-bool encode(const FloatRows& given, CodeScale scale) {
+bool encode(const FloatRows& given, QuantParams scale) {
   const FloatRows rows = given;  // A store of bytes could be to anything that has an address.
   Vec zeros{};
   for (int64_t row = 0; row < rows.count; ++row) {
@@ -84,10 +84,10 @@ bool encode(const FloatRows& given, CodeScale scale) {
 }
 
 /// All the scales of a row come first, so that their long chains of instructions overlap.
-void encode_groups(const FloatRows& given, int64_t group, CodeScale* scales) {
+void encode_groups(const FloatRows& given, int64_t group, QuantParams* scales) {
   const FloatRows rows = given;
   for (int64_t row = 0; row < rows.count; ++row) {
-    CodeScale* next = scales;
+    QuantParams* next = scales;
     for (int64_t begin = 0; begin < rows.width; begin += group) {
       Bounds bounds;
       for_each_vector(rows.data + row * rows.stride, rows.factors, begin, lesser(begin + group, rows.width),
@@ -106,9 +106,9 @@ void encode_groups(const FloatRows& given, int64_t group, CodeScale* scales) {
 /// An odd row ends with a 0, since its weight of 0 would not cancel a NaN.
 void round_to_bfloat16(const FloatRows& rows) {
   for (int64_t row = 0; row < rows.count; ++row) {
-    auto* const codes = reinterpret_cast<uint16_t*>(rows.codes + row * rows.code_stride);
+    auto* const quantized = reinterpret_cast<uint16_t*>(rows.quantized + row * rows.out_stride);
     for_each_vector(rows.data + row * rows.stride, nullptr, 0, rows.width, [&](Vec x, int64_t i, int64_t count) {
-      store_halves(codes + i, 1, to_bfloat16(x), round_up(count, 2));
+      store_halves(quantized + i, 1, to_bfloat16(x), round_up(count, 2));
     });
   }
 }

@@ -7,7 +7,7 @@ namespace stillrun::ops {
 
 /// The layout of the first result. It declines where eager's checks of dtypes and shapes fail. Integers are zeros, and
 /// floats are left undefined, so that a large table costs nothing.
-TensorSpec rehearse_layout(Call& call);
+TensorSpec dry_run_layout(Call& call);
 
 /// The rule for any operator whose results' shapes follow from its inputs' shapes: ATen computes them within the plan,
 /// and they are copied to the arena. `reason` says why the operator's own kernel did not take the call, if it has one.

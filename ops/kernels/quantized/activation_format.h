@@ -1,17 +1,18 @@
 #pragma once
 
-#include "ops/kernels/coded/coded_loops.h"
 #include "ops/kernels/kernel.h"
+#include "ops/kernels/quantized/quantized_loops.h"
 
 namespace stillrun::kernels {
 
 /// Whether the target has both the tile and the instruction.
 bool can_multiply(Dot dot, Target target);
 
-/// How the activations of a product or a convolution are turned into codes.
+/// How the activations of a product or a convolution are quantized.
 ///
-/// Codes lie in dense rows, a pixel's channels for one, each padded to a whole word. Their scales follow them.
-struct Coding {
+/// Quantized activations lie in dense rows, a pixel's channels for one, each padded to a whole word. Their scales
+/// follow them.
+struct ActivationFormat {
   Dot dot = Dot::Widened;
   bool by_image = false;  ///< An image has one scale. Otherwise each row has one for each group of its columns.
   bool is_own = false;    ///< The model came with it.
@@ -20,14 +21,14 @@ struct Coding {
   std::vector<float> factors;                    ///< One for each column, padded to a whole line, or none.
 
   /// That which a weight asks for. Nothing if it is multiplied by floats.
-  static std::optional<Coding> of(const PanelLayout& layout, const Encoding& encoding, const float* packed,
-                                  bool by_image, Target target);
+  static std::optional<ActivationFormat> of(const PanelLayout& layout, const Encoding& encoding, const float* packed,
+                                            bool by_image, Target target);
 
   bool has_scales() const { return dot != Dot::BFloat16; }
   float top() const { return dot == Dot::SevenBits ? 127 : 255; }
-  CodeScale fixed_scale() const { return scale_for(range.value().first, range.value().second, top()); }
+  QuantParams fixed_scale() const { return scale_for(range.value().first, range.value().second, top()); }
 
-  int64_t code_bytes() const { return has_scales() ? 1 : 2; }
+  int64_t value_bytes() const { return has_scales() ? 1 : 2; }
   int64_t row_bytes() const;
   int64_t groups() const;
 
@@ -36,19 +37,19 @@ struct Coding {
   int64_t scale_count(int64_t rows, int64_t images) const;
   int64_t bytes(int64_t rows, int64_t images) const;
 
-  bool operator==(const Coding&) const = default;
+  bool operator==(const ActivationFormat&) const = default;
 };
 
-/// Which operands of a product or a convolution are codes. An addend or an output may be only if the left operand is
-/// bytes, and then has a range.
-struct Codings {
-  std::optional<Coding> left, addend, out;
+/// Which operands of a product or a convolution are quantized. An addend or an output may be only if the left operand
+/// is bytes, and then has a range.
+struct OperandFormats {
+  std::optional<ActivationFormat> left, addend, out;
 };
 
-/// Turns float32 rows, with any strides, into codes. The last axis is the columns, and the first the images.
+/// Quantizes float32 rows, with any strides. The last axis is the columns, and the first the images.
 struct Quantize {
   Dims sizes, strides;
-  Coding coding;
+  ActivationFormat format;
 };
 
 KernelPtr make_kernel(const Quantize& work, Target target);

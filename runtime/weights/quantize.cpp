@@ -1,4 +1,4 @@
-#include "runtime/weights/precision.h"
+#include "runtime/weights/quantize.h"
 
 #include "ops/kernels/integers.h"
 #include "runtime/modes.h"
@@ -46,7 +46,7 @@ Recipe adapted(Recipe recipe, const kernels::PanelLayout& layout, Role role) {
   if (encoding.format == Format::Int4 && layout.inputs % 4 != 0) {
     encoding.format = Format::Int8;
   }
-  if (encoding.takes_codes()) {
+  if (encoding.takes_quantized()) {
     encoding.is_smoothed = !recipe.factors.empty();
     encoding.group = role == Role::Filters || encoding.has_range() ? 0 : encoding.group;
     if (role != Role::Filters && encoding.group == 0 && layout.depth() > kernels::kLongestSum) {
@@ -68,9 +68,10 @@ Recipe adapted(Recipe recipe, const kernels::PanelLayout& layout, Role role) {
   return recipe;
 }
 
-class Reducer {
+class WeightQuantizer {
  public:
-  Reducer(const Program& source, Precision precision, std::span<const Advice> advice) : precision_(precision) {
+  WeightQuantizer(const Program& source, Precision precision, std::span<const QuantSpec> specs)
+      : precision_(precision) {
     std::vector<Graph> graphs = take_ownership(source, store_).methods;
     optimize(
         graphs, [&](const ops::Operator& op, ops::Stack& stack) { store_.evaluate(op, stack); }, /*verifies=*/false);
@@ -78,13 +79,13 @@ class Reducer {
       store_.add(flatten(graph), /*packs=*/true);
     }
     largest_spared_ = largest_spared(store_);
-    for (const Advice& one : advice) {
-      advice_.emplace(one.weight.storage().unsafeGetStorageImpl(), &one);
+    for (const QuantSpec& one : specs) {
+      specs_.emplace(one.weight.storage().unsafeGetStorageImpl(), &one);
     }
   }
 
   /// Null if the storage stays as it is.
-  std::shared_ptr<Weight> reduce(const c10::Storage& storage) {
+  std::shared_ptr<Weight> quantize(const c10::Storage& storage) {
     const std::shared_ptr<Weight> weight = store_.find(store_.add(storage));
     std::map<Placement, Recipe> recipes;
     for (const auto& [part, role] : store_.parts_of(weight->storage())) {
@@ -100,9 +101,9 @@ class Reducer {
 
  private:
   Recipe recipe_for(const c10::Storage& storage, const Placement& part, Role role) const {
-    const Advice* found = nullptr;
-    for (auto [entry, last] = advice_.equal_range(storage.unsafeGetStorageImpl()); entry != last; ++entry) {
-      const Advice& one = *entry->second;
+    const QuantSpec* found = nullptr;
+    for (auto [entry, last] = specs_.equal_range(storage.unsafeGetStorageImpl()); entry != last; ++entry) {
+      const QuantSpec& one = *entry->second;
       if (one.recipe.encoding.format == Format::Float32) {
         return {};
       }
@@ -120,31 +121,31 @@ class Reducer {
                                                                              : part.exact_encoding()};
     }
     const bool is_sensitive = role == Role::Table || part.layout.elements() <= largest_spared_;
-    return {{precision_ == Precision::Int4 && !is_sensitive ? Format::Int4 : Format::Int8, Encoding::Inputs::Codes,
+    return {{precision_ == Precision::Int4 && !is_sensitive ? Format::Int4 : Format::Int8, Encoding::Inputs::Quantized,
              kGroup}};
   }
 
   Precision precision_;
   WeightStore store_;
-  std::multimap<const c10::StorageImpl*, const Advice*> advice_;
+  std::multimap<const c10::StorageImpl*, const QuantSpec*> specs_;
   int64_t largest_spared_ = 0;
 };
 
 }  // namespace
 
-Reduced reduce(const Program& source, Precision precision, std::span<const Advice> advice) {
+QuantizedProgram quantize(const Program& source, Precision precision, std::span<const QuantSpec> specs) {
   TORCH_CHECK_VALUE(
       precision == Precision::Float32 || source.precision == Precision::Float32 || precision == source.precision,
       "stillrun: the weights have been rounded to ", name(source.precision), " already. For ", name(precision),
       ", start from the original model");
-  if (source.precision != Precision::Float32 || (precision == Precision::Float32 && advice.empty())) {
+  if (source.precision != Precision::Float32 || (precision == Precision::Float32 && specs.empty())) {
     return {source};
   }
   const OwnModes modes;
-  Reducer reducer(source, precision, advice);
-  Reduced result;
+  WeightQuantizer quantizer(source, precision, specs);
+  QuantizedProgram result;
   DeepCopy copy(on_new_storage([&](const c10::Storage& storage) {
-    const std::shared_ptr<Weight> weight = reducer.reduce(storage);
+    const std::shared_ptr<Weight> weight = quantizer.quantize(storage);
     if (weight) {
       offer_weight(result.weights.emplace_back(weight));
     }

@@ -1,19 +1,19 @@
 #pragma once
 
-// The inner loops on *codes*: activations as unsigned bytes with a scale, or in bfloat16.
+// The inner loops on quantized activations: unsigned bytes with a scale, or in bfloat16.
 
 #include "ops/kernels/product/tile.h"
 
 namespace stillrun::kernels {
 
-/// A byte stands for `(code - zero) * scale`. No byte can be NaN, so the scale is that if any value was not finite.
-struct CodeScale {
+/// A byte stands for `(byte - zero) * scale`. No byte can be NaN, so the scale is that if any value was not finite.
+struct QuantParams {
   float scale;
   int32_t zero;
 };
 
-/// The finest that takes `[low, high]`, which holds 0, to the codes from 0 to `top`.
-static inline CodeScale scale_for(float low, float high, float top) {
+/// The finest that takes `[low, high]`, which holds 0, to the bytes from 0 to `top`.
+static inline QuantParams scale_for(float low, float high, float top) {
   constexpr float kLeastNormal = 0x1p-126F;
   const float exact = high / top - low / top, scale = exact < kLeastNormal ? kLeastNormal : exact;
   const float zero = 0.5F - low / scale;
@@ -21,34 +21,34 @@ static inline CodeScale scale_for(float low, float high, float top) {
 }
 
 /// Several tasks may do this to one scale.
-static inline void spoil(CodeScale& scale) {
+static inline void spoil(QuantParams& scale) {
   float nan = __builtin_nanf("");
   __atomic_store(&scale.scale, &nan, __ATOMIC_RELAXED);
 }
 
-/// How a tile multiplies a word of codes by a word of weights. No way saturates.
+/// How a tile multiplies a word of activations by a word of weights. No way saturates.
 enum class Dot : uint8_t {
   Widened,    ///< Through 16 bits, on any CPU.
-  SevenBits,  ///< x86 adds pairs of products in 16 bits, which hold them only if the codes have 7 bits.
+  SevenBits,  ///< x86 adds pairs of products in 16 bits, which hold them only if the quantized activations have 7 bits.
   Vnni,
-  Signed,  ///< Arm multiplies signed bytes, so the tile takes 128 from each code, and from its zero.
+  Signed,  ///< Arm multiplies signed bytes, so the tile takes 128 from each byte, and from its zero.
   BFloat16,
 };
 
-static constexpr int32_t offset_of_codes(Dot dot) {
+static constexpr int32_t bias_of_bytes(Dot dot) {
   return dot == Dot::Signed ? 128 : 0;
 }
 
 /// So few rows wait for memory, which serves eight streams a third faster than one.
 constexpr int kStreamingRows = 2;
 
-/// A `Strip` whose `a` and `b` are words of codes and of weights. Its `scale` and `bias` fill whole vectors, and take
-/// in the weights' scales and alpha.
-struct CodedStrip : Strip {
+/// A `Strip` whose `a` and `b` are words of activations and of weights. Its `scale` and `bias` fill whole vectors, and
+/// take in the weights' scales and alpha.
+struct QuantizedStrip : Strip {
   /// Each group has `segment_count` segments of its own, and a scale for each row.
   int64_t groups;
   bool reads_nibbles;  ///< `b` is Int4 as it lies, and each segment is whole runs. For at most `kStreamingRows` rows.
-  const CodeScale* a_scales[kTileRows];
+  const QuantParams* a_scales[kTileRows];
 
   /// A line for each panel and group: minus the sum of each column's bytes. Null if no zero needs them.
   const float* sums;
@@ -56,21 +56,21 @@ struct CodedStrip : Strip {
 
   /// Unless null, the addend is bytes, each column of which is multiplied by one of these.
   const float* decode;
-  const CodeScale* addend_scales[kTileRows];
+  const QuantParams* addend_scales[kTileRows];
 
   /// Unless null, the output is bytes: `value * encode[column] + out_zero`, up to `out_top`.
   const float* encode;
   float out_zero, out_top;
-  CodeScale* out_scales[kTileRows];
+  QuantParams* out_scales[kTileRows];
 };
 
-/// Rows of adjacent floats on their way to codes.
+/// Rows of adjacent floats that are to be quantized.
 struct FloatRows {
   const float* data;
   int64_t count, stride, width;
   const float* factors;  ///< For each column, in whole vectors, or null.
-  uint8_t* codes;
-  int64_t code_stride;  ///< In bytes.
+  uint8_t* quantized;
+  int64_t out_stride;  ///< In bytes.
   float top;
 };
 
@@ -82,9 +82,9 @@ struct ColumnFactors {
   int64_t panel_stride, columns;
 };
 
-struct CodedLoops {
+struct QuantizedLoops {
   struct ByRows {
-    void (*multiply[kTileRows + 1])(const CodedStrip& strip);
+    void (*multiply[kTileRows + 1])(const QuantizedStrip& strip);
     bool exists;  ///< Some CPUs of this instruction set have the instruction.
   };
 
@@ -101,10 +101,10 @@ struct QuantizeLoops {
   void (*measure)(const FloatRows& rows, float& low, float& high);
 
   /// Gives false if a value is not finite.
-  bool (*encode)(const FloatRows& rows, CodeScale scale);
+  bool (*encode)(const FloatRows& rows, QuantParams scale);
 
   /// Chooses a scale for each `group` columns of each row.
-  void (*encode_groups)(const FloatRows& rows, int64_t group, CodeScale* scales);
+  void (*encode_groups)(const FloatRows& rows, int64_t group, QuantParams* scales);
 
   void (*round_to_bfloat16)(const FloatRows& rows);
 };

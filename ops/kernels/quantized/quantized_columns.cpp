@@ -1,4 +1,4 @@
-#include "ops/kernels/coded/coded_columns.h"
+#include "ops/kernels/quantized/quantized_columns.h"
 
 #include <cmath>
 
@@ -7,48 +7,48 @@
 namespace stillrun::kernels {
 namespace {
 
-/// `value(factor)` for each column, with room to read a whole vector from any of them. Empty if there is no coding.
+/// `value(factor)` for each column, with room to read a whole vector from any of them. Empty if there is no format.
 template <class Value>
-std::vector<float> by_column(const std::optional<Coding>& coding, const Value& value) {
+std::vector<float> by_column(const std::optional<ActivationFormat>& format, const Value& value) {
   std::vector<float> values;
-  if (coding) {
-    values.resize(coding->width + kLineFloats);
-    for (int64_t column = 0; column < coding->width; ++column) {
-      values[column] = value(*coding, coding->factors.empty() ? 1 : coding->factors[column]);
+  if (format) {
+    values.resize(format->width + kLineFloats);
+    for (int64_t column = 0; column < format->width; ++column) {
+      values[column] = value(*format, format->factors.empty() ? 1 : format->factors[column]);
     }
   }
   return values;
 }
 
-bool needs_sums(const Coding& left) {
-  return !left.range || left.fixed_scale().zero != offset_of_codes(left.dot);
+bool needs_sums(const ActivationFormat& left) {
+  return !left.range || left.fixed_scale().zero != bias_of_bytes(left.dot);
 }
 
 }  // namespace
 
-CodedColumns::CodedColumns(const PanelLayout& layout, const Encoding& encoding, const Epilogue& epilogue,
-                           const Codings& codings, Isa isa)
+QuantizedColumns::QuantizedColumns(const PanelLayout& layout, const Encoding& encoding, const Epilogue& epilogue,
+                                   const OperandFormats& formats, Isa isa)
     : layout_(layout),
       encoding_(encoding),
       parts_(layout, encoding),
-      loops_(loops_for<CodedLoops>(isa)),
-      formats_(loops_for<FormatLoops>(isa)),
+      loops_(loops_for<QuantizedLoops>(isa)),
+      format_loops_(loops_for<FormatLoops>(isa)),
       finish_(make_finish(epilogue, isa)),
-      has_zeros_(encoding.takes_codes() && needs_sums(codings.left.value())),
-      groups_(codings.left.value().groups()),
-      group_lines_(groups_ == 1 ? parts_.depth / 4 : codings.left.value().group / 4),
-      decode_(by_column(codings.addend, [&](const Coding&, float factor) { return epilogue.beta / factor; })),
-      encode_(
-          by_column(codings.out, [](const Coding& out, float factor) { return factor / out.fixed_scale().scale; })) {
-  if (codings.out) {
-    out_zero_ = static_cast<float>(codings.out->fixed_scale().zero);
-    out_top_ = codings.out->top();
-    // Codes that start at 0 are a ReLU already.
+      has_zeros_(encoding.takes_quantized() && needs_sums(formats.left.value())),
+      groups_(formats.left.value().groups()),
+      group_lines_(groups_ == 1 ? parts_.depth / 4 : formats.left.value().group / 4),
+      decode_(by_column(formats.addend, [&](const ActivationFormat&, float factor) { return epilogue.beta / factor; })),
+      encode_(by_column(formats.out,
+                        [](const ActivationFormat& out, float factor) { return factor / out.fixed_scale().scale; })) {
+  if (formats.out) {
+    out_zero_ = static_cast<float>(formats.out->fixed_scale().zero);
+    out_top_ = formats.out->top();
+    // Bytes that start at 0 are a ReLU already.
     finish_.clamps = finish_.clamps && !(out_zero_ == 0 && finish_.low == 0 && std::isinf(finish_.high));
   }
 }
 
-Packing CodedColumns::packing() const {
+Packing QuantizedColumns::packing() const {
   const int64_t lines = has_zeros_ ? panel_index(layout_.groups, 0) * groups_ : 0;
   return {.panels = layout_,
           .encoding = encoding_,
@@ -56,34 +56,34 @@ Packing CodedColumns::packing() const {
           .derived_format = {group_lines_, layout_.groups, layout_.columns, parts_.depth, layout_.column_stride}};
 }
 
-void CodedColumns::derive(const float* panels, float* sums) const {
+void QuantizedColumns::derive(const float* panels, float* sums) const {
   std::vector<float> expanded(expanded_floats());
   for (int64_t panel = 0; panel < panel_index(layout_.groups, 0); ++panel, panels += parts_.panel_floats) {
     if (!expanded.empty()) {
-      formats_.expand_nibbles(panels, ceil_div(parts_.depth, kNibbleBlock), expanded.data());
+      format_loops_.expand_nibbles(panels, ceil_div(parts_.depth, kNibbleBlock), expanded.data());
     }
     for (int64_t line = 0; line < parts_.depth / 4; line += group_lines_, sums += kLineFloats) {
-      formats_.sum_bytes((expanded.empty() ? panels : expanded.data()) + line * kLineFloats,
-                         lesser(group_lines_, parts_.depth / 4 - line), sums);
+      format_loops_.sum_bytes((expanded.empty() ? panels : expanded.data()) + line * kLineFloats,
+                              lesser(group_lines_, parts_.depth / 4 - line), sums);
     }
   }
 }
 
-int64_t CodedColumns::panel_index(int64_t group, int64_t column) const {
+int64_t QuantizedColumns::panel_index(int64_t group, int64_t column) const {
   return group * ceil_div(layout_.columns, kPanelColumns) + column / kPanelColumns;
 }
 
-int64_t CodedColumns::expanded_floats() const {
+int64_t QuantizedColumns::expanded_floats() const {
   // The extra line keeps panels from sharing the sets of L1.
   return parts_.format == Format::Int4 ? (round_up(parts_.depth, kNibbleBlock) / 4 + 1) * kLineFloats : 0;
 }
 
-int64_t CodedColumns::scratch_floats(int64_t columns, bool reads_nibbles) const {
+int64_t QuantizedColumns::scratch_floats(int64_t columns, bool reads_nibbles) const {
   return ceil_div(columns, kPanelColumns) * (2 * kPanelColumns + (reads_nibbles ? 0 : expanded_floats()));
 }
 
-const float* CodedColumns::prepare(CodedStrip& strip, const Operands& operands, int64_t group, int64_t first,
-                                   int64_t columns, float* scratch) const {
+const float* QuantizedColumns::prepare(QuantizedStrip& strip, const Operands& operands, int64_t group, int64_t first,
+                                       int64_t columns, float* scratch) const {
   const EpilogueOperands call(operands);
   const float* const panels = call.right + panel_index(group, first) * parts_.panel_floats;
   const int64_t channel = group * layout_.columns + first, padded = round_up(columns, kPanelColumns);
@@ -95,8 +95,8 @@ const float* CodedColumns::prepare(CodedStrip& strip, const Operands& operands, 
                  scale, bias);
   const bool expands = parts_.format == Format::Int4 && !strip.reads_nibbles;
   for (int64_t i = 0; expands && i < padded / kPanelColumns; ++i) {
-    formats_.expand_nibbles(panels + i * parts_.panel_floats, ceil_div(parts_.depth, kNibbleBlock),
-                            expanded + i * expanded_floats());
+    format_loops_.expand_nibbles(panels + i * parts_.panel_floats, ceil_div(parts_.depth, kNibbleBlock),
+                                 expanded + i * expanded_floats());
   }
   strip.begin = 0;
   strip.end = columns;

@@ -1,4 +1,4 @@
-#include "torch_ext/precision.h"
+#include "torch_ext/weights.h"
 
 #include <ATen/core/class_type.h>
 #include <pybind11/stl.h>
@@ -33,7 +33,7 @@ std::vector<float> floats_of(const std::optional<at::Tensor>& tensor) {
 
 }  // namespace
 
-void add_advice(py::module_& module) {
+void add_quant_spec(py::module_& module) {
   using Optional = std::optional<at::Tensor>;
   const auto make = [](const at::Tensor& weight, int bits, int64_t axis, const std::string& inputs, int64_t group,
                        std::pair<float, float> range, const Optional& factors, const Optional& means,
@@ -43,26 +43,26 @@ void add_advice(py::module_& module) {
     const Encoding encoding{.format = bits == 4   ? Int4
                                       : bits == 8 ? Int8
                                                   : Float32,
-                            .inputs = inputs == "floats"  ? Floats
-                                      : inputs == "codes" ? Codes
-                                                          : OwnCodes,
+                            .inputs = inputs == "floats"      ? Floats
+                                      : inputs == "quantized" ? Quantized
+                                                              : OwnQuantized,
                             .group = group,
                             .low = range.first,
                             .high = range.second};
-    return Advice{weight,
-                  weight.dim() > 0 ? weight.stride(axis) : 0,
-                  {encoding, floats_of(factors), floats_of(means), floats_of(scales)}};
+    return QuantSpec{weight,
+                     weight.dim() > 0 ? weight.stride(axis) : 0,
+                     {encoding, floats_of(factors), floats_of(means), floats_of(scales)}};
   };
-  py::class_<Advice>(module, "Advice")
+  py::class_<QuantSpec>(module, "QuantSpec")
       .def(py::init(make), py::arg("weight"), py::arg("bits"), py::arg("axis") = 0, py::arg("inputs") = "floats",
            py::arg("group") = 0, py::arg("range") = std::pair(0.0F, 0.0F), py::arg("factors") = py::none(),
            py::arg("means") = py::none(), py::arg("scales") = py::none());
 }
 
-std::shared_ptr<Engine> reduced(const Engine& engine, const Settings& settings, std::span<const Advice> advice) {
+std::shared_ptr<Engine> quantized(const Engine& engine, const Settings& settings, std::span<const QuantSpec> specs) {
   std::shared_ptr<Engine> result;
   engine.with_program([&](const Program& program, const WeightStore& /*weights*/) {
-    result = std::make_shared<Engine>(program, with_settings(engine.options(), settings), advice);
+    result = std::make_shared<Engine>(program, with_settings(engine.options(), settings), specs);
   });
   return result;
 }

@@ -1,20 +1,21 @@
 #pragma once
 
-#include "ops/kernels/coded/coding.h"
 #include "ops/kernels/formats/format_loops.h"
 #include "ops/kernels/product/epilogue.h"
+#include "ops/kernels/quantized/activation_format.h"
 
 namespace stillrun::kernels {
 
-/// All that a strip on codes reads by column: the weights, their scales and sums, and the epilogue's vectors.
-class CodedColumns {
+/// All that a strip on quantized activations reads by column: the weights, their scales and sums, and the epilogue's
+/// vectors.
+class QuantizedColumns {
  public:
-  CodedColumns(const PanelLayout& layout, const Encoding& encoding, const Epilogue& epilogue, const Codings& codings,
-               Isa isa);
+  QuantizedColumns(const PanelLayout& layout, const Encoding& encoding, const Epilogue& epilogue,
+                   const OperandFormats& formats, Isa isa);
 
   const PanelParts& parts() const { return parts_; }
 
-  /// The derived form is the strips' `sums`. Those depend on the groups of the codes, and so on the CPU.
+  /// The derived form is the strips' `sums`. Those depend on the groups of the activations, and so on the CPU.
   Packing packing() const;
   void derive(const float* panels, float* sums) const;
 
@@ -23,7 +24,7 @@ class CodedColumns {
 
   /// Points the strip at `columns` columns of one group of the layout, from `first` on. Gives their first panel.
   /// Unless the strip reads nibbles, they are expanded in scratch.
-  const float* prepare(CodedStrip& strip, const Operands& operands, int64_t group, int64_t first, int64_t columns,
+  const float* prepare(QuantizedStrip& strip, const Operands& operands, int64_t group, int64_t first, int64_t columns,
                        float* scratch) const;
 
  private:
@@ -33,8 +34,8 @@ class CodedColumns {
   PanelLayout layout_;
   Encoding encoding_;
   PanelParts parts_;
-  const CodedLoops& loops_;
-  const FormatLoops& formats_;
+  const QuantizedLoops& loops_;
+  const FormatLoops& format_loops_;
   Finish finish_;
   bool has_zeros_;
   int64_t groups_, group_lines_;  // Of the depth.

@@ -6,14 +6,14 @@
 
 #include "runtime/engine.h"
 #include "runtime/settings.h"
-#include "runtime/weights/precision.h"
+#include "runtime/weights/quantize.h"
 
 namespace stillrun {
 
-void add_advice(pybind11::module_& module);
+void add_quant_spec(pybind11::module_& module);
 
 /// An engine with the same program and options, but for `settings`.
-std::shared_ptr<Engine> reduced(const Engine& engine, const Settings& settings, std::span<const Advice> advice);
+std::shared_ptr<Engine> quantized(const Engine& engine, const Settings& settings, std::span<const QuantSpec> specs);
 
 /// The tensors among the program's attributes, by their dotted paths. Their elements must not be read.
 std::vector<std::pair<std::string, at::Tensor>> named_tensors(const Engine& engine);

@@ -1,13 +1,13 @@
 #pragma once
 
-// Each way to add the products of a word of codes and a word of weights to a sum.
+// Each way to add the products of a word of activations and a word of weights to a sum.
 //
 // The instructions beyond an instruction set are assembly, so they need no build of their own, and GCC 12 does not copy
 // their sums from register to register. With STILLRUN_EMULATE_DOTS, which is for tests, every instruction set has them
 // all, lane by lane as their manuals define them.
 
-#include "ops/kernels/coded/coded_loops.h"
 #include "ops/kernels/product/simd/lanes.h"
+#include "ops/kernels/quantized/quantized_loops.h"
 #include "ops/kernels/simd/words.h"
 
 namespace stillrun::kernels::STILLRUN_ISA {
@@ -45,50 +45,50 @@ constexpr bool kHasDot =
     kDot == Dot::Widened;
 #endif
 
-/// Codes as `add_dot` wants them.
+/// Quantized activations as `add_dot` wants them.
 template <Dot kDot>
-STILLRUN_INLINE Words offset_codes(Words codes) {
-  return codes ^ (offset_of_codes(kDot) * 0x01010101U);
+STILLRUN_INLINE Words biased(Words inputs) {
+  return inputs ^ (bias_of_bytes(kDot) * 0x01010101U);
 }
 
 template <Dot kDot>
 constexpr bool kDotPicksLanes = kPicksLanes&& kDot != Dot::Widened;
 
-/// Multiplies by one lane of the codes. Taking the sums by reference would keep the whole tile in memory.
+/// Multiplies by one lane of the activations. Taking the sums by reference would keep the whole tile in memory.
 template <Dot kDot, int kLane>
-STILLRUN_INLINE Ints dot_by_lane(Ints sums, Words codes, Index<kLane> lane, Words weights);
+STILLRUN_INLINE Ints dot_by_lane(Ints sums, Words inputs, Index<kLane> lane, Words weights);
 
 #if defined(STILLRUN_NATIVE_NEON)
 // For the assembler alone, and wide enough for what -mcpu=native may ask of the compiler.
 asm(".arch armv8.6-a+sve2");
 
 template <Dot kDot, int kLane>
-STILLRUN_INLINE Ints dot_by_lane(Ints sums, Words codes, Index<kLane> /*lane*/, Words weights) {
+STILLRUN_INLINE Ints dot_by_lane(Ints sums, Words inputs, Index<kLane> /*lane*/, Words weights) {
   if constexpr (kDot == Dot::Signed) {
-    asm("sdot %0.4s, %1.16b, %2.4b[%3]" : "+w"(sums) : "w"(weights), "w"(codes), "i"(kLane));
+    asm("sdot %0.4s, %1.16b, %2.4b[%3]" : "+w"(sums) : "w"(weights), "w"(inputs), "i"(kLane));
   } else {
-    asm("bfdot %0.4s, %1.8h, %2.2h[%3]" : "+w"(sums) : "w"(weights), "w"(codes), "i"(kLane));
+    asm("bfdot %0.4s, %1.8h, %2.2h[%3]" : "+w"(sums) : "w"(weights), "w"(inputs), "i"(kLane));
   }
   return sums;
 }
 #endif
 
-/// Every lane of the codes is the same. For bfloat16 the sums are the bits of floats.
+/// Every lane of the activations is the same. For bfloat16 the sums are the bits of floats.
 template <Dot kDot>
-STILLRUN_INLINE void add_dot(Ints& sums, Words codes, Words weights) {
+STILLRUN_INLINE void add_dot(Ints& sums, Words inputs, Words weights) {
   if constexpr (kDot == Dot::Widened) {
-    sums = add_pairs(sums, as<Shorts>(codes) & 0xff, as<Shorts>(weights << 8 & 0xff00ff00) >> 8);
-    sums = add_pairs(sums, as<Shorts>(codes >> 8) & 0xff, as<Shorts>(weights) >> 8);
+    sums = add_pairs(sums, as<Shorts>(inputs) & 0xff, as<Shorts>(weights << 8 & 0xff00ff00) >> 8);
+    sums = add_pairs(sums, as<Shorts>(inputs >> 8) & 0xff, as<Shorts>(weights) >> 8);
   } else if constexpr (kDotPicksLanes<kDot>) {
-    sums = dot_by_lane<kDot>(sums, codes, Index<0>{}, weights);
+    sums = dot_by_lane<kDot>(sums, inputs, Index<0>{}, weights);
 #if defined(STILLRUN_EMULATE_DOTS)
   } else if constexpr (kDot == Dot::BFloat16) {
-    const Vec odd = fma(from_bfloat16(codes >> 16), from_bfloat16(weights >> 16), from_bits(sums));
-    sums = bits(fma(from_bfloat16(codes), from_bfloat16(weights), odd));
+    const Vec odd = fma(from_bfloat16(inputs >> 16), from_bfloat16(weights >> 16), from_bits(sums));
+    sums = bits(fma(from_bfloat16(inputs), from_bfloat16(weights), odd));
   } else {
     const auto signed_byte = [](Words word, int i) { return as<Ints>(word << (24 - 8 * i)) >> 24; };
     const auto product = [&](int i) {
-      return (kDot == Dot::Signed ? signed_byte(codes, i) : signed_byte(codes, i) & 0xff) * signed_byte(weights, i);
+      return (kDot == Dot::Signed ? signed_byte(inputs, i) : signed_byte(inputs, i) & 0xff) * signed_byte(weights, i);
     };
     for (int i = 0; i < 4; i += 2) {
       const Ints pair = product(i) + product(i + 1);
@@ -99,13 +99,13 @@ STILLRUN_INLINE void add_dot(Ints& sums, Words codes, Words weights) {
     Ints pairs;
     asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
         : "+v"(sums), "=&v"(pairs)
-        : "v"(codes), "v"(weights), "m"(kOnes));
+        : "v"(inputs), "v"(weights), "m"(kOnes));
   } else if constexpr (kDot == Dot::BFloat16) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
   } else if constexpr (kLanes == 16) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(weights));
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
   } else {
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(weights));
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(inputs), "x"(weights));
 #endif
   }
 }

@@ -1,41 +1,41 @@
-#include "ops/kernels/coded/coded_product.h"
+#include "ops/kernels/quantized/quantized_gemm.h"
 
 #include <algorithm>
 
-#include "ops/kernels/coded/coded_columns.h"
 #include "ops/kernels/convolution/convolution_schedule.h"
 #include "ops/kernels/convolution/methods.h"
 #include "ops/kernels/convolution/window_bands.h"
 #include "ops/kernels/loop_nest.h"
+#include "ops/kernels/quantized/quantized_columns.h"
 
 namespace stillrun::kernels {
 namespace {
 
-/// With the image as dense words of codes, which the machinery of windows takes for floats.
-Convolution in_words(Convolution work, const Coding& coding) {
+/// With the image as dense words of activations, which the machinery of windows takes for floats.
+Convolution in_words(Convolution work, const ActivationFormat& format) {
   Dims& sizes = work.window.in_sizes;
-  sizes[1] = coding.row_bytes() / int64_t{sizeof(float)};
+  sizes[1] = format.row_bytes() / int64_t{sizeof(float)};
   work.window.in_strides = {sizes[2] * sizes[3] * sizes[1], 1, sizes[3] * sizes[1], sizes[1]};
   return work;
 }
 
-/// Where the rows of an operand are, and their scales if it is codes.
+/// Where the rows of an operand are, and their scales if it is quantized.
 struct Rows {
-  Rows(const std::optional<Coding>& coding, const PixelStrides& strides, const Dims& sizes)
-      : element_bytes(coding ? coding->code_bytes() : int64_t{sizeof(float)}),
+  Rows(const std::optional<ActivationFormat>& format, const PixelStrides& strides, const Dims& sizes)
+      : element_bytes(format ? format->value_bytes() : int64_t{sizeof(float)}),
         bytes{strides.image * element_bytes, strides.y * element_bytes, strides.x * element_bytes} {
-    if (coding && coding->has_scales()) {
-      const int64_t groups = coding->groups(), rows = sizes[0] * sizes[2] * sizes[3];
-      scales = coding->by_image ? PixelStrides{1, 0, 0}
+    if (format && format->has_scales()) {
+      const int64_t groups = format->groups(), rows = sizes[0] * sizes[2] * sizes[3];
+      scales = format->by_image ? PixelStrides{1, 0, 0}
                                 : PixelStrides{sizes[2] * sizes[3] * groups, sizes[3] * groups, groups};
-      scales_offset = coding->scales_offset(rows);
-      scale_count = coding->scale_count(rows, sizes[0]);
+      scales_offset = format->scales_offset(rows);
+      scale_count = format->scale_count(rows, sizes[0]);
     }
   }
 
   template <class Float>
   auto* first_scale(Float* data) const {
-    using Scale = std::conditional_t<std::is_const_v<Float>, const CodeScale, CodeScale>;
+    using Scale = std::conditional_t<std::is_const_v<Float>, const QuantParams, QuantParams>;
     return reinterpret_cast<Scale*>(data + scales_offset / sizeof(float));
   }
 
@@ -54,30 +54,30 @@ void point_at_bytes(Float** pointers, int64_t count, Float* data, const Rows& ro
   }
 }
 
-class CodedProduct final : public Kernel {
+class QuantizedGemm final : public Kernel {
  public:
   /// `work` is in words, and `layout` is that of the weights.
-  CodedProduct(const Convolution& work, const PanelLayout& layout, const Codings& codings, Target target)
+  QuantizedGemm(const Convolution& work, const PanelLayout& layout, const OperandFormats& formats, Target target)
       : geometry_(work.window),
         filters_(work),
-        loops_(loops_for<CodedLoops>(target.isa)),
-        multiply_(loops_.dots[static_cast<size_t>(codings.left.value().dot)]),
-        columns_(layout, work.encoding, work.epilogue, codings, target.isa),
+        loops_(loops_for<QuantizedLoops>(target.isa)),
+        multiply_(loops_.dots[static_cast<size_t>(formats.left.value().dot)]),
+        columns_(layout, work.encoding, work.epilogue, formats, target.isa),
         bands_(geometry_, geometry_.padded(), target),
         segments_(filters_.segments(bands_.tap_strides(), {.count = filters_.height}, {.count = filters_.width},
                                     filters_.inputs)),
-        left_(codings.left, {}, work.window.in_sizes),
-        addend_(codings.addend, addend_strides(work.epilogue), work.window.out_sizes),
-        out_(codings.out, geometry_.out, work.window.out_sizes),
-        out_scale_(codings.out ? codings.out->fixed_scale() : CodeScale{}),
-        by_image_(codings.left.value().by_image),
+        left_(formats.left, {}, work.window.in_sizes),
+        addend_(formats.addend, addend_strides(work.epilogue), work.window.out_sizes),
+        out_(formats.out, geometry_.out, work.window.out_sizes),
+        out_scale_(formats.out ? formats.out->fixed_scale() : QuantParams{}),
+        by_image_(formats.left.value().by_image),
         reads_nibbles_(work.encoding.format == Format::Int4 && geometry_.out_pixels() <= kStreamingRows &&
                        layout.inputs % kNibbleRun == 0),
         block_columns_(choose_block_columns(target)),
         group_blocks_(ceil_div(filters_.outputs, block_columns_)),
         task_floats_(bands_.scratch_floats() + columns_.scratch_floats(block_columns_, reads_nibbles_)),
         grid_(count_tasks(target), geometry_.out_pixels(), filters_.groups * group_blocks_, block_columns_) {
-    if (const Coding& left = codings.left.value(); left.groups() > 1) {
+    if (const ActivationFormat& left = formats.left.value(); left.groups() > 1) {
       segments_.clear();
       for (int64_t k = 0; k < filters_.inputs; k += left.group / 4) {
         segments_.push_back({k, k * kPanelColumns, lesser(left.group / 4, filters_.inputs - k)});
@@ -85,7 +85,7 @@ class CodedProduct final : public Kernel {
     }
   }
 
-  std::string_view name() const override { return by_image_ ? "coded_convolution" : "coded_gemm"; }
+  std::string_view name() const override { return by_image_ ? "quantized_convolution" : "quantized_gemm"; }
   size_t scratch_bytes() const override { return grid_.tasks() * task_floats_ * sizeof(float); }
   std::optional<Packing> packing() const override { return columns_.packing(); }
   void derive(const float* panels, float* sums) const override { columns_.derive(panels, sums); }
@@ -133,7 +133,7 @@ class CodedProduct final : public Kernel {
     const int64_t group = block / group_blocks_, first = block % group_blocks_ * block_columns_;
     const int64_t columns = lesser(block_columns_, filters_.outputs - first),
                   channel = group * filters_.outputs + first;
-    CodedStrip strip;
+    QuantizedStrip strip;
     strip.reads_nibbles = reads_nibbles_;
     const float* const panels = columns_.prepare(strip, operands, group, first, columns, scratch);
     strip.segments = segments_.data();
@@ -174,13 +174,13 @@ class CodedProduct final : public Kernel {
 
   Geometry geometry_;
   Filters filters_;
-  const CodedLoops& loops_;
-  const CodedLoops::ByRows& multiply_;
-  CodedColumns columns_;
+  const QuantizedLoops& loops_;
+  const QuantizedLoops::ByRows& multiply_;
+  QuantizedColumns columns_;
   Bands bands_;
   Segments segments_;
   Rows left_, addend_, out_;
-  CodeScale out_scale_;
+  QuantParams out_scale_;
   bool by_image_, reads_nibbles_;
   int64_t block_columns_, group_blocks_;
   int64_t task_floats_;
@@ -197,11 +197,11 @@ LoopNest row_loops(const Gemm& work) {
 
 }  // namespace
 
-bool can_take_codes(const Gemm& work) {
+bool can_take_quantized(const Gemm& work) {
   return row_loops(work).loops().size() <= 3;
 }
 
-KernelPtr make_coded_kernel(const Gemm& work, const Codings& codings, Target target) {
+KernelPtr make_quantized_kernel(const Gemm& work, const OperandFormats& formats, Target target) {
   LoopNest rows = row_loops(work);
   const LoopNest::Loop x = rows.take_innermost(), y = rows.take_innermost(), image = rows.take_innermost();
   const auto strides = [&](size_t i) { return Dims{image.strides[i], 1, y.strides[i], x.strides[i]}; };
@@ -212,11 +212,11 @@ KernelPtr make_coded_kernel(const Gemm& work, const Codings& codings, Target tar
                       .epilogue = work.epilogue,
                       .encoding = work.encoding};
   one_tap.epilogue.addend_strides = strides(1);
-  return std::make_unique<CodedProduct>(in_words(one_tap, codings.left.value()), panels_of(work), codings, target);
+  return std::make_unique<QuantizedGemm>(in_words(one_tap, formats.left.value()), panels_of(work), formats, target);
 }
 
-KernelPtr make_coded_kernel(const Convolution& work, const Codings& codings, Target target) {
-  return std::make_unique<CodedProduct>(in_words(work, codings.left.value()), panels_of(work), codings, target);
+KernelPtr make_quantized_kernel(const Convolution& work, const OperandFormats& formats, Target target) {
+  return std::make_unique<QuantizedGemm>(in_words(work, formats.left.value()), panels_of(work), formats, target);
 }
 
 }  // namespace stillrun::kernels

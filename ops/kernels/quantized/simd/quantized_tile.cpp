@@ -1,7 +1,7 @@
-#include "ops/kernels/coded/simd/dots.h"
-#include "ops/kernels/coded/simd/encode.h"
 #include "ops/kernels/formats/simd/nibbles.h"
 #include "ops/kernels/product/simd/finish.h"
+#include "ops/kernels/quantized/simd/dots.h"
+#include "ops/kernels/quantized/simd/encode.h"
 
 namespace stillrun::kernels {
 namespace STILLRUN_ISA {
@@ -10,7 +10,7 @@ namespace {
 constexpr int kPanel = kPanelColumns;
 
 /// NEON has no room for a whole tile beside widened operands.
-constexpr int widest_coded(Dot dot, int rows) {
+constexpr int widest_quantized(Dot dot, int rows) {
   const int most = rows <= kStreamingRows ? 8 : 4;
   return lesser(widest(rows), kPicksLanes && dot == Dot::Widened ? most / 2 : most);
 }
@@ -31,7 +31,7 @@ STILLRUN_INLINE int64_t stream_ahead(int64_t place, int64_t panel_stride) {
 }
 
 template <Dot kDot, int Rows, int Vectors>
-STILLRUN_INLINE void add_segment(Ints (&sums)[Rows][Vectors], const CodedStrip& strip, const Segment& segment,
+STILLRUN_INLINE void add_segment(Ints (&sums)[Rows][Vectors], const QuantizedStrip& strip, const Segment& segment,
                                  const float* b, uintptr_t& ahead) {
   const int64_t panel_stride = strip.panel_stride, ahead_step = strip.prefetch_step;
   const float* a[Rows];
@@ -55,12 +55,13 @@ STILLRUN_INLINE void add_segment(Ints (&sums)[Rows][Vectors], const CodedStrip& 
   };
   if constexpr (kDotPicksLanes<kDot>) {
     while (k <= -kLanes) {
-      Words codes[Rows];
-      for_each_register<Rows, 1>([&](int row, int) { codes[row] = offset_codes<kDot>(load_words(a[row] + k)); });
+      Words quantized[Rows];
+      for_each_register<Rows, 1>([&](int row, int) { quantized[row] = biased<kDot>(load_words(a[row] + k)); });
       for_each_index<kLanes>([&](auto lane) __attribute__((always_inline)) {
         prefetch();
         for_each_register<Vectors, Rows>([&](int v, int row) __attribute__((always_inline)) {
-          sums[row][v] = dot_by_lane<kDot>(sums[row][v], codes[row], lane, load_words(b + offset_of(v, panel_stride)));
+          sums[row][v] =
+              dot_by_lane<kDot>(sums[row][v], quantized[row], lane, load_words(b + offset_of(v, panel_stride)));
         });
         b += kPanel;
         ++k;
@@ -78,25 +79,25 @@ STILLRUN_INLINE void add_segment(Ints (&sums)[Rows][Vectors], const CodedStrip& 
       weights[v] = load_words(b + offset_of(v, panel_stride));
     }
     for_each_register<Rows, Vectors>([&](int row, int v) __attribute__((always_inline)) {
-      add_dot<kDot>(sums[row][v], offset_codes<kDot>(splat_word(a[row] + k)), weights[v]);
+      add_dot<kDot>(sums[row][v], biased<kDot>(splat_word(a[row] + k)), weights[v]);
     });
     b += kPanel;
   } while (++k != 0);
 }
 
-/// Multiplies by one word of a run of codes.
+/// Multiplies by one word of a run of activations.
 template <Dot kDot, int kWord>
 STILLRUN_INLINE void add_word(Ints& sums, const float* run, Words weights) {
   if constexpr (kDotPicksLanes<kDot>) {
-    const Words codes = offset_codes<kDot>(load_words(run + kWord / kLanes * kLanes));
-    sums = dot_by_lane<kDot>(sums, codes, Index<kWord % kLanes>{}, weights);
+    const Words quantized = biased<kDot>(load_words(run + kWord / kLanes * kLanes));
+    sums = dot_by_lane<kDot>(sums, quantized, Index<kWord % kLanes>{}, weights);
   } else {
-    add_dot<kDot>(sums, offset_codes<kDot>(splat_word(run + kWord)), weights);
+    add_dot<kDot>(sums, biased<kDot>(splat_word(run + kWord)), weights);
   }
 }
 
 template <Dot kDot, int Rows, int Vectors>
-STILLRUN_INLINE void add_nibbles(Ints (&sums)[Rows][Vectors], const CodedStrip& strip, const Segment& segment,
+STILLRUN_INLINE void add_nibbles(Ints (&sums)[Rows][Vectors], const QuantizedStrip& strip, const Segment& segment,
                                  const float* b) {
   constexpr int kRunWords = kNibbleRun / 4;
   uint64_t run = static_cast<uint64_t>(segment.b_offset) / kPanel / kRunWords;
@@ -129,7 +130,7 @@ STILLRUN_INLINE void add_nibbles(Ints (&sums)[Rows][Vectors], const CodedStrip& 
 
 /// The integer sums of a group take all the registers, so the totals over the groups wait in memory.
 template <Dot kDot, int Rows, int Vectors>
-[[gnu::noinline]] void multiply_tile(const CodedStrip& strip, int64_t column, uintptr_t& prefetch,
+[[gnu::noinline]] void multiply_tile(const QuantizedStrip& strip, int64_t column, uintptr_t& prefetch,
                                      Tile<Rows, Vectors>& totals) {
   const int64_t panel = static_cast<uint64_t>(column) / kPanel, lane = column - panel * kPanel;
   const Segment* segment = strip.segments;
@@ -139,7 +140,7 @@ template <Dot kDot, int Rows, int Vectors>
     if (kDot != Dot::BFloat16 && strip.sums != nullptr) {
       const float* line = strip.sums + panel * strip.sums_stride + group * kPanel + lane;
       for_each_register<Rows, Vectors>([&](int row, int v) __attribute__((always_inline)) {
-        const auto zero = static_cast<uint32_t>(strip.a_scales[row][group].zero - offset_of_codes(kDot));
+        const auto zero = static_cast<uint32_t>(strip.a_scales[row][group].zero - bias_of_bytes(kDot));
         sums[row][v] = as<Ints>(load_words(line + offset_of(v, strip.sums_stride)) * zero);
       });
     } else {
@@ -173,18 +174,19 @@ template <Dot kDot, int Rows, int Vectors>
 }
 
 template <int Rows, int Vectors>
-STILLRUN_INLINE void add_codes(Tile<Rows, Vectors>& sums, const CodedStrip& strip, int64_t column, int64_t last) {
+STILLRUN_INLINE void add_quantized(Tile<Rows, Vectors>& sums, const QuantizedStrip& strip, int64_t column,
+                                   int64_t last) {
   for_each_register<Rows, Vectors>([&](int row, int v) __attribute__((always_inline)) {
-    const CodeScale of_row = *strip.addend_scales[row];
-    const auto* codes = reinterpret_cast<const uint8_t*>(strip.addend[row]) + column + v * kLanes;
-    const Vec value = fma(to_floats(load_bytes(codes, 1, v == Vectors - 1 ? last : kLanes)), splat(of_row.scale),
+    const QuantParams of_row = *strip.addend_scales[row];
+    const auto* quantized = reinterpret_cast<const uint8_t*>(strip.addend[row]) + column + v * kLanes;
+    const Vec value = fma(to_floats(load_bytes(quantized, 1, v == Vectors - 1 ? last : kLanes)), splat(of_row.scale),
                           splat(-of_row.scale * static_cast<float>(of_row.zero)));
     sums[row][v] = fma(value, load(strip.decode + column + v * kLanes), sums[row][v]);
   });
 }
 
 template <int Rows, int Vectors>
-STILLRUN_INLINE void encode(Tile<Rows, Vectors>& sums, const CodedStrip& strip, int64_t column, int64_t last) {
+STILLRUN_INLINE void encode(Tile<Rows, Vectors>& sums, const QuantizedStrip& strip, int64_t column, int64_t last) {
   const Vec zero = splat(strip.out_zero), top = splat(strip.out_top);
   Vec factors[Vectors];
   STILLRUN_UNROLL
@@ -193,7 +195,7 @@ STILLRUN_INLINE void encode(Tile<Rows, Vectors>& sums, const CodedStrip& strip, 
   }
   STILLRUN_UNROLL
   for (int row = 0; row < Rows; ++row) {
-    uint8_t* const codes = reinterpret_cast<uint8_t*>(strip.out[row]) + column;
+    uint8_t* const quantized = reinterpret_cast<uint8_t*>(strip.out[row]) + column;
     if (last < kLanes) {
       sums[row][Vectors - 1] = first_lanes(sums[row][Vectors - 1], last, Vec{});
     }
@@ -204,11 +206,11 @@ STILLRUN_INLINE void encode(Tile<Rows, Vectors>& sums, const CodedStrip& strip, 
       sums[row][v] = fma(sums[row][v], factors[v], zero);
     }
     if (last >= kLanes) [[likely]] {
-      store_codes(codes, sums[row], top);
+      store_quantized(quantized, sums[row], top);
     } else {
       STILLRUN_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        store_codes(codes + v * kLanes, sums[row][v], top, v == Vectors - 1 ? last : kLanes);
+        store_quantized(quantized + v * kLanes, sums[row][v], top, v == Vectors - 1 ? last : kLanes);
       }
     }
     if (any(zeros != zeros)) [[unlikely]] {
@@ -218,7 +220,7 @@ STILLRUN_INLINE void encode(Tile<Rows, Vectors>& sums, const CodedStrip& strip, 
 }
 
 template <int Rows, int Vectors>
-[[gnu::noinline]] void finish_tile(const Tile<Rows, Vectors>& totals, const CodedStrip& strip, int64_t column) {
+[[gnu::noinline]] void finish_tile(const Tile<Rows, Vectors>& totals, const QuantizedStrip& strip, int64_t column) {
   static constexpr const float* kNoAddend[1] = {};
   const int64_t last = strip.end - column - (Vectors - 1) * kLanes;
   Tile<Rows, Vectors> sums;
@@ -226,7 +228,7 @@ template <int Rows, int Vectors>
     sums[row][v] = fma(totals[row][v], load(strip.scale + column + v * kLanes), load(strip.bias + column + v * kLanes));
   });
   if (strip.decode != nullptr) {
-    add_codes(sums, strip, column, last);
+    add_quantized(sums, strip, column, last);
   }
   apply_addend_and_activation(sums, *strip.finish, strip.decode != nullptr ? kNoAddend : strip.addend, column, last);
   if (strip.encode != nullptr) {
@@ -238,10 +240,10 @@ template <int Rows, int Vectors>
 
 /// The epilogue would otherwise wait for these, with nothing to multiply meanwhile.
 template <int Rows, int Vectors>
-STILLRUN_INLINE void prefetch_rows(const float* const* rows, int64_t column, bool are_codes) {
+STILLRUN_INLINE void prefetch_rows(const float* const* rows, int64_t column, bool are_quantized) {
   STILLRUN_UNROLL
   for (int row = 0; row < Rows; ++row) {
-    if (are_codes) {
+    if (are_quantized) {
       __builtin_prefetch(reinterpret_cast<const uint8_t*>(rows[row]) + column, 0, 3);
       continue;
     }
@@ -253,7 +255,7 @@ STILLRUN_INLINE void prefetch_rows(const float* const* rows, int64_t column, boo
 }
 
 template <Dot kDot, int Rows, int Vectors>
-STILLRUN_INLINE void multiply_from(const CodedStrip& strip, int64_t column, uintptr_t& prefetch) {
+STILLRUN_INLINE void multiply_from(const QuantizedStrip& strip, int64_t column, uintptr_t& prefetch) {
   for (; strip.end - column > (Vectors - 1) * kLanes; column += Vectors * kLanes) {
     prefetch_rows<Rows, Vectors>(strip.out, column, strip.encode != nullptr);
     if (strip.addend[0] != nullptr) {
@@ -269,19 +271,19 @@ STILLRUN_INLINE void multiply_from(const CodedStrip& strip, int64_t column, uint
 }
 
 template <Dot kDot, int Rows>
-void multiply(const CodedStrip& strip) {
+void multiply(const QuantizedStrip& strip) {
   if constexpr (kHasDot<kDot>) {
     auto prefetch = reinterpret_cast<uintptr_t>(strip.prefetch);
-    multiply_from<kDot, Rows, widest_coded(kDot, Rows)>(strip, strip.begin, prefetch);
+    multiply_from<kDot, Rows, widest_quantized(kDot, Rows)>(strip, strip.begin, prefetch);
   } else {
     __builtin_trap();
   }
 }
 
 template <Dot kDot>
-constexpr CodedLoops::ByRows kByRows{{nullptr, multiply<kDot, 1>, multiply<kDot, 2>, multiply<kDot, 3>,
-                                      multiply<kDot, 4>, multiply<kDot, 5>, multiply<kDot, 6>},
-                                     kHasDot<kDot>};
+constexpr QuantizedLoops::ByRows kByRows{{nullptr, multiply<kDot, 1>, multiply<kDot, 2>, multiply<kDot, 3>,
+                                          multiply<kDot, 4>, multiply<kDot, 5>, multiply<kDot, 6>},
+                                         kHasDot<kDot>};
 
 void combine(const ColumnFactors& factors, float* scale, float* bias) {
   for (int64_t column = 0; column < factors.columns; column += kLanes) {
@@ -295,9 +297,9 @@ void combine(const ColumnFactors& factors, float* scale, float* bias) {
   }
 }
 
-constexpr CodedLoops kLoops{
+constexpr QuantizedLoops kLoops{
     .lanes = kLanes,
-    .width = greater(widest_coded(Dot::Vnni, kTileRows) * kLanes, kPanel),
+    .width = greater(widest_quantized(Dot::Vnni, kTileRows) * kLanes, kPanel),
     .dots = {kByRows<Dot::Widened>, kByRows<Dot::SevenBits>, kByRows<Dot::Vnni>, kByRows<Dot::Signed>,
              kByRows<Dot::BFloat16>},
     .combine = combine,
@@ -307,7 +309,7 @@ constexpr CodedLoops kLoops{
 }  // namespace STILLRUN_ISA
 
 template <>
-const CodedLoops& compiled_loops<CodedLoops, kIsa>() {
+const QuantizedLoops& compiled_loops<QuantizedLoops, kIsa>() {
   return STILLRUN_ISA::kLoops;
 }
 

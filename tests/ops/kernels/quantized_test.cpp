@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "ops/kernels/coded/coded_product.h"
+#include "ops/kernels/quantized/quantized_gemm.h"
 #include "tests/ops/kernels/harness.h"
 
 namespace stillrun::kernels::testing {
@@ -39,34 +39,34 @@ at::Tensor integers(Values kind, at::IntArrayRef sizes, int64_t low, int64_t hig
                                : at::full(sizes, kind == Values::Lowest ? low : high, at::kDouble);
 }
 
-at::Tensor scales_in(const at::Tensor& buffer, const Coding& coding, int64_t rows) {
-  return buffer.slice(0, coding.scales_offset(rows)).view(at::kFloat).view({-1, 2});
+at::Tensor scales_in(const at::Tensor& buffer, const ActivationFormat& activations, int64_t rows) {
+  return buffer.slice(0, activations.scales_offset(rows)).view(at::kFloat).view({-1, 2});
 }
 
 /// With scales of 1. The bytes that pad a row are 255, as they may be anything.
-at::Tensor codes_of(const at::Tensor& rows, const at::Tensor& zeros, const Coding& coding) {
+at::Tensor buffer_of(const at::Tensor& rows, const at::Tensor& zeros, const ActivationFormat& activations) {
   const int64_t count = rows.size(0);
-  const at::Tensor buffer = at::full({coding.bytes(count, zeros.size(0))}, 255, at::kByte);
-  buffer.as_strided(rows.sizes(), {coding.row_bytes(), 1}).copy_(rows);
-  scales_in(buffer, coding, count).select(1, 0).fill_(1);
-  scales_in(buffer, coding, count).select(1, 1).view(at::kInt).copy_(zeros.flatten());
+  const at::Tensor buffer = at::full({activations.bytes(count, zeros.size(0))}, 255, at::kByte);
+  buffer.as_strided(rows.sizes(), {activations.row_bytes(), 1}).copy_(rows);
+  scales_in(buffer, activations, count).select(1, 0).fill_(1);
+  scales_in(buffer, activations, count).select(1, 1).view(at::kInt).copy_(zeros.flatten());
   return guarded(buffer);
 }
 
-at::Tensor run(KernelPtr kernel, const at::Tensor& codes, const at::Tensor& weight, const at::Tensor& like) {
+at::Tensor run(KernelPtr kernel, const at::Tensor& bytes, const at::Tensor& weight, const at::Tensor& like) {
   const at::Tensor out = guarded(like.to(at::kFloat)).fill_(NAN);
   const Recipe own_scales{.scales = std::vector<float>(out.size(1), 1)};
-  Call(std::move(kernel), {codes, weight.to(at::kFloat), {}, {}, {}}, {out}, own_scales).run();
+  Call(std::move(kernel), {bytes, weight.to(at::kFloat), {}, {}, {}}, {out}, own_scales).run();
   return out;
 }
 
-void check_product(Target target, Coding coding, Format format, int64_t rows, int64_t columns, Values left,
-                   Values right) {
-  const auto top = static_cast<int64_t>(coding.top());
-  const int64_t depth = coding.width;
-  const at::Tensor codes = integers(left, {rows, depth}, 0, top);
+void check_product(Target target, ActivationFormat activations, Format format, int64_t rows, int64_t columns,
+                   Values left, Values right) {
+  const auto top = static_cast<int64_t>(activations.top());
+  const int64_t depth = activations.width;
+  const at::Tensor bytes = integers(left, {rows, depth}, 0, top);
   // The zero is at the other end, so the differences are as large as can be.
-  const at::Tensor zeros = top - integers(left, {rows, coding.groups()}, 0, top);
+  const at::Tensor zeros = top - integers(left, {rows, activations.groups()}, 0, top);
   // The grid of nibbles is chosen from the values, so each run of these has both its ends.
   const at::Tensor weight =
       integers(right, {depth, columns}, format == Format::Int4 ? 0 : -128, format == Format::Int4 ? 15 : 127);
@@ -75,64 +75,65 @@ void check_product(Target target, Coding coding, Format format, int64_t rows, in
     weight.slice(0, 1, depth, 4).fill_(15);
     weight.mul_(17).sub_(128);
   }
-  const at::Tensor expected = (codes - zeros.repeat_interleave(coding.group, 1).slice(1, 0, depth)).mm(weight);
-  const Gemm work{{rows, columns}, depth, {depth, 1}, {columns, 1}, {columns, 1}, true, {}, {format, Inputs::Codes}};
+  const at::Tensor expected = (bytes - zeros.repeat_interleave(activations.group, 1).slice(1, 0, depth)).mm(weight);
+  const Gemm work{{rows, columns}, depth, {depth, 1}, {columns, 1},
+                  {columns, 1},    true,  {},         {format, Inputs::Quantized}};
   const at::Tensor out =
-      run(make_coded_kernel(work, {coding}, target), codes_of(codes, zeros, coding), weight, expected);
+      run(make_quantized_kernel(work, {activations}, target), buffer_of(bytes, zeros, activations), weight, expected);
   EXPECT_TRUE(close(out, expected.to(at::kFloat), 0)) << name(format) << " " << rows << "x" << depth << "x" << columns;
 }
 
 #if defined(__aarch64__)
-TEST(Coding, FollowsTheFlagsThatLinuxReports) {
+TEST(ActivationFormat, FollowsTheFlagsThatLinuxReports) {
   const auto dot = [](const Encoding& encoding) {
-    const auto coding = Coding::of(PanelLayout::of_matrix(64, 16, 16, 1), encoding, nullptr, false, {});
-    return coding ? std::optional(coding->dot) : std::nullopt;
+    const auto activations = ActivationFormat::of(PanelLayout::of_matrix(64, 16, 16, 1), encoding, nullptr, false, {});
+    return activations ? std::optional(activations->dot) : std::nullopt;
   };
   for (const Format format : {Format::Int8, Format::Int4}) {
-    EXPECT_EQ(dot({format, Inputs::Codes}), getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? Dot::Signed : Dot::Widened);
+    EXPECT_EQ(dot({format, Inputs::Quantized}), getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? Dot::Signed : Dot::Widened);
   }
   EXPECT_EQ(dot({Format::BFloat16}) == Dot::BFloat16, (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0);
 }
 #endif
 
-TEST(CodedProduct, IsExactOnEveryTile) {
+TEST(QuantizedGemm, IsExactOnEveryTile) {
   at::manual_seed(0);
   for_each_dot(kIntegerDots, [](Target target, Dot dot) {
     for (const int64_t rows : {1, 2, 3, 4, 5, 6, 19}) {
       for (const auto& [depth, group, columns] :
            {std::array{1, 1, 3}, {37, 37, 117}, {300, 128, 70}, {164, 32, 33}, {160, 128, 275}}) {
-        const Coding coding{.dot = dot, .width = depth, .group = group};
-        check_product(target, coding, Format::Int8, rows, columns, Values::Mixed, Values::Mixed);
+        const ActivationFormat activations{.dot = dot, .width = depth, .group = group};
+        check_product(target, activations, Format::Int8, rows, columns, Values::Mixed, Values::Mixed);
         if (depth % 4 == 0) {
-          check_product(target, coding, Format::Int4, rows, columns, Values::Mixed, Values::Mixed);
+          check_product(target, activations, Format::Int4, rows, columns, Values::Mixed, Values::Mixed);
         }
       }
     }
   });
 }
 
-TEST(CodedProduct, TheLongestSumOfTheLargestValuesIsExact) {
+TEST(QuantizedGemm, TheLongestSumOfTheLargestValuesIsExact) {
   for_each_dot(kIntegerDots, [](Target target, Dot dot) {
-    const Coding coding{.dot = dot, .width = kLongestSum, .group = kLongestSum};
+    const ActivationFormat activations{.dot = dot, .width = kLongestSum, .group = kLongestSum};
     for (const Values left : {Values::Lowest, Values::Highest}) {
       for (const Values right : {Values::Lowest, Values::Highest}) {
-        check_product(target, coding, Format::Int8, 2, 3, left, right);
+        check_product(target, activations, Format::Int8, 2, 3, left, right);
       }
     }
   });
 }
 
-TEST(CodedConvolution, IsExactWithTheZeroOfEachImageInItsPadding) {
+TEST(QuantizedConvolution, IsExactWithTheZeroOfEachImageInItsPadding) {
   at::manual_seed(0);
   for_each_dot(kIntegerDots, [](Target target, Dot dot) {
     for (const auto& [channels, groups, size, stride, dilation, padding] :
          {std::array<int64_t, 6>{3, 1, 7, 2, 1, 3}, {16, 2, 3, 1, 2, 2}, {21, 1, 1, 2, 1, 0}, {8, 1, 2, 1, 1, 3}}) {
-      const Coding coding{.dot = dot, .by_image = true, .width = channels, .group = channels};
-      const auto top = static_cast<int64_t>(coding.top());
-      const at::Tensor codes = integers(Values::Mixed, {3, 9, 11, channels}, 0, top);
+      const ActivationFormat activations{.dot = dot, .by_image = true, .width = channels, .group = channels};
+      const auto top = static_cast<int64_t>(activations.top());
+      const at::Tensor bytes = integers(Values::Mixed, {3, 9, 11, channels}, 0, top);
       const at::Tensor zeros = at::tensor({int64_t{0}, top / 3, top}).view({3, 1, 1, 1});
       const at::Tensor weight = integers(Values::Mixed, {38, channels / groups, size, size}, -128, 127);
-      const at::Tensor images = (codes - zeros).permute({0, 3, 1, 2});
+      const at::Tensor images = (bytes - zeros).permute({0, 3, 1, 2});
       const at::Tensor expected =
           at::conv2d(images, weight, {}, stride, padding, dilation, groups).contiguous(at::MemoryFormat::ChannelsLast);
       const Convolution work{.window = {dims(images.sizes()),
@@ -145,42 +146,45 @@ TEST(CodedConvolution, IsExactWithTheZeroOfEachImageInItsPadding) {
                                         {padding, padding}},
                              .groups = groups,
                              .weight_strides = dims(weight.strides()),
-                             .encoding = {Format::Int8, Inputs::Codes}};
-      const at::Tensor out = run(make_coded_kernel(work, {coding}, target),
-                                 codes_of(codes.flatten(0, 2), zeros, coding), weight, expected);
+                             .encoding = {Format::Int8, Inputs::Quantized}};
+      const at::Tensor out = run(make_quantized_kernel(work, {activations}, target),
+                                 buffer_of(bytes.flatten(0, 2), zeros, activations), weight, expected);
       EXPECT_TRUE(close(out, expected.to(at::kFloat), 0)) << channels << " channels";
     }
   });
 }
 
-at::Tensor quantized(const at::Tensor& floats, const Coding& coding, Target target) {
+at::Tensor quantized(const at::Tensor& floats, const ActivationFormat& activations, Target target) {
   const at::Tensor buffer =
-      guarded(at::full({coding.bytes(floats.numel() / coding.width, floats.size(0))}, 255, at::kByte));
-  Call(make_kernel(Quantize{dims(floats.sizes()), dims(floats.strides()), coding}, target), {guarded(floats)}, {buffer})
+      guarded(at::full({activations.bytes(floats.numel() / activations.width, floats.size(0))}, 255, at::kByte));
+  Call(make_kernel(Quantize{dims(floats.sizes()), dims(floats.strides()), activations}, target), {guarded(floats)},
+       {buffer})
       .run();
   return buffer;
 }
 
-TEST(CodedProduct, RoundsBothOperandsToBFloat16) {
+TEST(QuantizedGemm, RoundsBothOperandsToBFloat16) {
   at::manual_seed(0);
   for_each_dot({Dot::BFloat16}, [](Target target, Dot dot) {
     for (const auto& [rows, depth, columns] : {std::array<int64_t, 3>{1, 1, 3}, {7, 37, 117}, {23, 64, 70}}) {
-      const Coding coding{.dot = dot, .width = depth, .group = depth};
+      const ActivationFormat activations{.dot = dot, .width = depth, .group = depth};
       const at::Tensor left = at::randn({rows, depth}), weight = at::randn({depth, columns});
       const at::Tensor expected = left.to(at::kBFloat16).to(at::kFloat).mm(weight.to(at::kBFloat16).to(at::kFloat));
       const Gemm work{{rows, columns}, depth, {depth, 1}, {columns, 1}, {columns, 1}, true, {}, {Format::BFloat16}};
-      EXPECT_TRUE(close(
-          run(make_coded_kernel(work, {coding}, target), quantized(left, coding, target), weight, expected), expected));
+      EXPECT_TRUE(close(run(make_quantized_kernel(work, {activations}, target), quantized(left, activations, target),
+                            weight, expected),
+                        expected));
     }
   });
 }
 
-TEST(Quantize, CodesLieWithinHalfAStepAndOnlyTheSampleWithNanIsSpoilt) {
+TEST(Quantize, ValuesLieWithinHalfAStepAndOnlyTheSampleWithNanIsSpoilt) {
   at::manual_seed(0);
   for_each_dot({Dot::Widened, Dot::SevenBits}, [](Target target, Dot dot) {
     for (const bool by_image : {false, true}) {
       for (const int64_t width : {3, 70, 150}) {
-        const Coding coding{.dot = dot, .by_image = by_image, .width = width, .group = by_image ? width : 64};
+        const ActivationFormat activations{
+            .dot = dot, .by_image = by_image, .width = width, .group = by_image ? width : 64};
         const at::Tensor planes = at::randn({5, width, 6, 7}).permute({0, 2, 3, 1});
         const at::Tensor floats = width == 70 ? planes.contiguous() : planes;
         floats[1].zero_();
@@ -188,20 +192,20 @@ TEST(Quantize, CodesLieWithinHalfAStepAndOnlyTheSampleWithNanIsSpoilt) {
         floats[3][2][3][width - 1] = NAN;
         floats[4][0][0][0] = -INFINITY;
         const int64_t rows = floats.numel() / width;
-        const at::Tensor buffer = quantized(floats, coding, target), scales = scales_in(buffer, coding, rows);
+        const at::Tensor buffer = quantized(floats, activations, target), scales = scales_in(buffer, activations, rows);
         const auto spread = [&](const at::Tensor& values) {
           return by_image ? values.view({5, 1, 1, 1}).expand_as(floats)
                           : values.view({rows, -1}).repeat_interleave(64, 1).slice(1, 0, width).reshape_as(floats);
         };
         const at::Tensor steps = spread(scales.select(1, 0).contiguous());
-        const at::Tensor codes =
-            buffer.as_strided({rows, width}, {coding.row_bytes(), 1}).to(at::kFloat).view_as(floats);
+        const at::Tensor bytes =
+            buffer.as_strided({rows, width}, {activations.row_bytes(), 1}).to(at::kFloat).view_as(floats);
         const at::Tensor errors =
-            ((codes - spread(scales.select(1, 1).view(at::kInt).contiguous())) * steps - floats) / steps;
+            ((bytes - spread(scales.select(1, 1).view(at::kInt).contiguous())) * steps - floats) / steps;
         EXPECT_LE(errors.slice(0, 0, 3).abs().max().item<float>(), 0.501F);
-        EXPECT_LE(codes.max().item<float>(), coding.top());
+        EXPECT_LE(bytes.max().item<float>(), activations.top());
         EXPECT_LE(steps[0].max().item<float>(),
-                  (floats[0].max() - floats[0].min()).item<float>() * 1.001F / coding.top());
+                  (floats[0].max() - floats[0].min()).item<float>() * 1.001F / activations.top());
         EXPECT_TRUE(steps.isnan().masked_select(floats.isfinite().logical_not()).all().item<bool>());
         EXPECT_EQ(scales.select(1, 0).isnan().sum().item<int64_t>(), 2);
       }

@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "ops/kernels/coded/coding.h"
 #include "ops/kernels/convolution/window_loops.h"
 #include "ops/kernels/loop_nest.h"
 #include "ops/kernels/parallel.h"
+#include "ops/kernels/quantized/activation_format.h"
 
 namespace stillrun::kernels {
 namespace {
@@ -13,42 +13,42 @@ class QuantizeKernel final : public Kernel {
   QuantizeKernel(const Quantize& work, Target target)
       : loops_(loops_for<QuantizeLoops>(target.isa)),
         staging_(loops_for<StagingLoops>(target.isa)),
-        coding_(work.coding),
+        format_(work.format),
         runs_({work.sizes.data(), work.sizes.size() - 1}, std::array{work.strides.data()}),
         rows_(runs_.iterations()),
-        sample_rows_(coding_.by_image ? rows_ / work.sizes[0] : 1),
-        column_stride_(coding_.width == 1 ? 1 : work.strides.back()),
-        tasks_(task_count(target, rows_, static_cast<double>(rows_) * static_cast<double>(coding_.width + 32) / 3)) {
+        sample_rows_(format_.by_image ? rows_ / work.sizes[0] : 1),
+        column_stride_(format_.width == 1 ? 1 : work.strides.back()),
+        tasks_(task_count(target, rows_, static_cast<double>(rows_) * static_cast<double>(format_.width + 32) / 3)) {
     runs_.coalesce();
     run_ = runs_.take_innermost();
-    most_rows_ = column_stride_ == 1 ? rows_ : round_up(ceil_div(target.caches.l1 / 4, coding_.width), kLineFloats);
-    task_floats_ = column_stride_ == 1 ? 0 : most_rows_ * coding_.width + kStagingSlack;
+    most_rows_ = column_stride_ == 1 ? rows_ : round_up(ceil_div(target.caches.l1 / 4, format_.width), kLineFloats);
+    task_floats_ = column_stride_ == 1 ? 0 : most_rows_ * format_.width + kStagingSlack;
   }
 
   std::string_view name() const override { return "quantize"; }
   size_t scratch_bytes() const override { return tasks_ * task_floats_ * sizeof(float); }
 
   void run(const Operands& operands) const override {
-    auto* const codes = static_cast<uint8_t*>(operands.outputs[0]);
-    auto* const scales = reinterpret_cast<CodeScale*>(codes + coding_.scales_offset(rows_));
+    auto* const quantized = static_cast<uint8_t*>(operands.outputs[0]);
+    auto* const scales = reinterpret_cast<QuantParams*>(quantized + format_.scales_offset(rows_));
     const auto for_each_share = [&](int64_t items, const auto& body) {
       for_each_task(static_cast<int>(lesser(tasks_, items)), items, [&](int task, int64_t begin, int64_t end) {
         float* scratch = reinterpret_cast<float*>(operands.scratch) + task * task_floats_;
-        body(Call{static_cast<const float*>(operands.inputs[0]), codes, scratch}, Range{begin, end});
+        body(Call{static_cast<const float*>(operands.inputs[0]), quantized, scratch}, Range{begin, end});
       });
     };
-    if (!coding_.has_scales() || (!coding_.range && !coding_.by_image)) {
+    if (!format_.has_scales() || (!format_.range && !format_.by_image)) {
       return for_each_share(rows_, [&](const Call& call, Range rows) {
         for_each_run(call, rows, [&](const FloatRows& run, int64_t row) {
-          coding_.has_scales() ? loops_.encode_groups(run, coding_.group, scales + row * coding_.groups())
+          format_.has_scales() ? loops_.encode_groups(run, format_.group, scales + row * format_.groups())
                                : loops_.round_to_bfloat16(run);
         });
       });
     }
 
     const int64_t samples = rows_ / sample_rows_;
-    if (coding_.range) {
-      std::fill_n(scales, samples, coding_.fixed_scale());
+    if (format_.range) {
+      std::fill_n(scales, samples, format_.fixed_scale());
     } else {
       for_each_share(samples, [&](const Call& call, Range share) { measure(call, share, scales); });
     }
@@ -58,7 +58,7 @@ class QuantizeKernel final : public Kernel {
  private:
   struct Call {
     const float* floats;
-    uint8_t* codes;
+    uint8_t* quantized;
     float* scratch;
   };
 
@@ -70,11 +70,11 @@ class QuantizeKernel final : public Kernel {
       FloatRows run{.data = call.floats + runs_.offset(row / run_.size, 0) + row % run_.size * run_.strides[0],
                     .count = count,
                     .stride = run_.strides[0],
-                    .width = coding_.width,
-                    .factors = coding_.factors.empty() ? nullptr : coding_.factors.data(),
-                    .codes = call.codes + row * coding_.row_bytes(),
-                    .code_stride = coding_.row_bytes(),
-                    .top = coding_.top()};
+                    .width = format_.width,
+                    .factors = format_.factors.empty() ? nullptr : format_.factors.data(),
+                    .quantized = call.quantized + row * format_.row_bytes(),
+                    .out_stride = format_.row_bytes(),
+                    .top = format_.top()};
       if (column_stride_ != 1) {
         staging_.stage(run.data, {run.width, 1, count, column_stride_, 0, run.stride}, {0, 0, 1, count}, call.scratch,
                        0, 0);
@@ -85,18 +85,18 @@ class QuantizeKernel final : public Kernel {
     }
   }
 
-  void measure(const Call& call, Range samples, CodeScale* scales) const {
+  void measure(const Call& call, Range samples, QuantParams* scales) const {
     for (int64_t sample = samples.begin; sample < samples.end; ++sample) {
       float low = 0, high = 0;
       for_each_run(call, {sample * sample_rows_, (sample + 1) * sample_rows_},
                    [&](const FloatRows& run, int64_t /*row*/) { loops_.measure(run, low, high); });
-      scales[sample] = scale_for(low, high, coding_.top());
+      scales[sample] = scale_for(low, high, format_.top());
     }
   }
 
-  void encode(const Call& call, Range rows, CodeScale* scales) const {
+  void encode(const Call& call, Range rows, QuantParams* scales) const {
     for (int64_t sample = rows.begin / sample_rows_; sample * sample_rows_ < rows.end; ++sample) {
-      CodeScale scale{.zero = scales[sample].zero};
+      QuantParams scale{.zero = scales[sample].zero};
       __atomic_load(&scales[sample].scale, &scale.scale, __ATOMIC_RELAXED);  // Another task may spoil it.
       const Range own{greater(rows.begin, sample * sample_rows_), lesser(rows.end, (sample + 1) * sample_rows_)};
       for_each_run(call, own, [&](const FloatRows& run, int64_t /*row*/) {
@@ -109,7 +109,7 @@ class QuantizeKernel final : public Kernel {
 
   const QuantizeLoops& loops_;
   const StagingLoops& staging_;
-  Coding coding_;
+  ActivationFormat format_;
   LoopNest runs_;
   LoopNest::Loop run_;
   int64_t rows_, sample_rows_, column_stride_;

@@ -6,8 +6,8 @@
 
 namespace stillrun {
 
-/// Has the users of a model that writes state take turns.
-class Turns {
+/// Lets one thread at a time call, or look at, a model that writes state.
+class StateLock {
  public:
   /// Python installs one that lets go of the GIL, which the thread whose turn it is may need to finish.
   using Wait = void (*)(c10::function_ref<void()> block);
@@ -19,13 +19,13 @@ class Turns {
   /// For a call, which cannot start inside another: that one's plan points into the state.
   class Call {
    public:
-    explicit Call(Turns& turns);
+    explicit Call(StateLock& state);
     Call(const Call&) = delete;
     Call& operator=(const Call&) = delete;
-    ~Call() { turns_.in_call_ = false; }
+    ~Call() { state_.in_call_ = false; }
 
    private:
-    Turns& turns_;
+    StateLock& state_;
     std::unique_lock<std::recursive_mutex> lock_;
   };
 

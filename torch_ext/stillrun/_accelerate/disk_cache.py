@@ -16,7 +16,7 @@ from stillrun._model import Model
 VERSION = 1
 
 
-class Shelf:
+class DiskCache:
     def __init__(self, folder: str, root: nn.Module, options: Any) -> None:
         self.root, self.attributes, self.is_outdated = root, key_of_attributes(root), False
         key = key_of_values(VERSION, key_of_code(root), self.attributes, list(tensors_of(root)), options)

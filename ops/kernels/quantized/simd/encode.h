@@ -1,19 +1,19 @@
 #pragma once
 
-#include "ops/kernels/coded/coded_loops.h"
+#include "ops/kernels/quantized/quantized_loops.h"
 #include "ops/kernels/simd/words.h"
 
 namespace stillrun::kernels::STILLRUN_ISA {
 
-/// Rounds each lane to a code from 0 to `top`, and writes the first `count`.
-STILLRUN_INLINE void store_codes(uint8_t* to, Vec x, Vec top, int64_t count) {
+/// Rounds each lane to a byte from 0 to `top`, and writes the first `count`.
+STILLRUN_INLINE void store_quantized(uint8_t* to, Vec x, Vec top, int64_t count) {
   constexpr float kNoFraction = 0x1p23F;
   store_bytes(to, bits(at_most(at_least(x, Vec{}), top) + kNoFraction), count);
 }
 
 /// The same for whole vectors. x86 packs several at once, which also takes what is below 0 to 0.
 template <int Vectors>
-STILLRUN_INLINE void store_codes(uint8_t* to, const Vec (&x)[Vectors], Vec top) {
+STILLRUN_INLINE void store_quantized(uint8_t* to, const Vec (&x)[Vectors], Vec top) {
   int v = 0;
 #if defined(STILLRUN_NATIVE_AVX512)
   STILLRUN_UNROLL
@@ -36,7 +36,7 @@ STILLRUN_INLINE void store_codes(uint8_t* to, const Vec (&x)[Vectors], Vec top) 
 #endif
   STILLRUN_UNROLL
   for (; v < Vectors; ++v) {
-    store_codes(to + v * kLanes, x[v], top, kLanes);
+    store_quantized(to + v * kLanes, x[v], top, kLanes);
   }
 }
 

@@ -1,4 +1,4 @@
-#include "ops/aten/rehearsal.h"
+#include "ops/aten/dry_run.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -71,7 +71,7 @@ bool shape_depends_on_data(Call& call) {
 
 }  // namespace
 
-TensorSpec rehearse_layout(Call& call) {
+TensorSpec dry_run_layout(Call& call) {
   const TensorSpec spec = spec_of(run(call, stand_ins(call, /*zeroes_floats=*/false))[0].toTensor());
   require(spec.numel() > 0, kEmpty);
   require(call.op.access[0].written || spec.is_dense(), "its result has gaps in memory");

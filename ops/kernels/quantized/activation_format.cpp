@@ -1,0 +1,73 @@
+#include "ops/kernels/quantized/activation_format.h"
+
+#include "ops/kernels/integers.h"
+
+namespace stillrun::kernels {
+
+bool can_multiply(Dot dot, Target target) {
+  const Extensions& cpu = target.extensions;
+  const bool has_vnni = target.isa == Isa::Avx512 ? cpu.avx512_vnni : cpu.avx_vnni;
+  return loops_for<QuantizedLoops>(target.isa).dots[static_cast<size_t>(dot)].exists &&
+         (dot != Dot::Vnni || has_vnni) && (dot != Dot::Signed || cpu.arm_dot) &&
+         (dot != Dot::BFloat16 || cpu.bfloat16);
+}
+
+std::optional<ActivationFormat> ActivationFormat::of(const PanelLayout& layout, const Encoding& encoding,
+                                                     const float* packed, bool by_image, Target target) {
+  const PanelParts parts(layout, encoding);
+  ActivationFormat format{.by_image = by_image, .width = layout.groups * layout.inputs};
+  format.group = format.width;
+  format.is_own = encoding.inputs == Encoding::Inputs::OwnQuantized;
+  // Each group of a convolution must start a word.
+  if ((by_image && parts.depth > kLongestSum) || (layout.groups > 1 && parts.tap_depth != layout.inputs)) {
+    return std::nullopt;
+  }
+  if (encoding.format == Format::BFloat16 && can_multiply(Dot::BFloat16, target)) {
+    format.dot = Dot::BFloat16;
+    return format;
+  }
+  if (!encoding.takes_quantized()) {
+    return std::nullopt;
+  }
+  if (can_multiply(Dot::Vnni, target)) {
+    format.dot = Dot::Vnni;
+  } else if (can_multiply(Dot::Signed, target)) {
+    format.dot = Dot::Signed;
+  } else if (!format.is_own && can_multiply(Dot::SevenBits, target)) {
+    format.dot = Dot::SevenBits;
+  }
+  if (encoding.group != 0 && !by_image) {
+    // Groups of a quarter of the size win back the lost bit.
+    const int64_t group = format.dot == Dot::SevenBits ? round_up(encoding.group / 4, kNibbleRun) : encoding.group;
+    format.group = lesser(group, format.width);
+  }
+  if (encoding.has_range()) {
+    format.range.emplace(encoding.low, encoding.high);
+  }
+  if (encoding.is_smoothed) {
+    format.factors.assign(packed + parts.factors, packed + parts.floats);
+  }
+  return format;
+}
+
+int64_t ActivationFormat::row_bytes() const {
+  return round_up(width * value_bytes(), sizeof(float));
+}
+
+int64_t ActivationFormat::groups() const {
+  return ceil_div(width, group);
+}
+
+int64_t ActivationFormat::scales_offset(int64_t rows) const {
+  return round_up(rows * row_bytes(), 64);
+}
+
+int64_t ActivationFormat::scale_count(int64_t rows, int64_t images) const {
+  return !has_scales() ? 0 : by_image ? images : rows * groups();
+}
+
+int64_t ActivationFormat::bytes(int64_t rows, int64_t images) const {
+  return scales_offset(rows) + scale_count(rows, images) * int64_t{sizeof(QuantParams)};
+}
+
+}  // namespace stillrun::kernels
