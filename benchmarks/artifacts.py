@@ -13,7 +13,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from benchmarks.machine import cpu_name
 from stillrun._bench.peers import write_aoti, write_onnx
-from stillrun._call import Call
+from stillrun._support.call import Call
 
 FOLDER = Path(__file__).resolve().parent.parent / "build" / "peers"
 

@@ -18,8 +18,8 @@ from benchmarks import machine
 from benchmarks.measure import Timing, time_interleaved
 from benchmarks.precision.subjects import MINILM, passages
 from benchmarks.pretrained import TEXTS, vowel
-from stillrun._accelerate.libraries import models_in
 from stillrun._bench.timing import Job
+from stillrun._libraries import models_in
 
 GENERATION: dict[str, Any] = {"do_sample": False, "num_beams": 1, "min_new_tokens": 32, "max_new_tokens": 32}
 

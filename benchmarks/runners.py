@@ -10,10 +10,10 @@ from torch import Tensor, nn
 import stillrun
 from benchmarks import artifacts
 from benchmarks.pretrained import LibraryModel
-from stillrun import _torchscript as jit
 from stillrun._bench import peers
 from stillrun._bench.timing import Job
-from stillrun._call import Call
+from stillrun._compat import torchscript as jit
+from stillrun._support.call import Call
 
 Runner = Callable[[nn.Module, tuple[Tensor, ...]], Job]
 

@@ -20,7 +20,7 @@ from benchmarks.workloads import build
 from benchmarks.zoo import ZOO
 from stillrun._bench import peers
 from stillrun._bench.answers import flat, require_same
-from stillrun._call import Call
+from stillrun._support.call import Call
 
 BERT = "google-bert/bert-base-uncased"
 ROUNDS = 5

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import stillrun
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 Args = tuple[Any, ...]
 

@@ -9,7 +9,7 @@
 #include <torch/csrc/jit/runtime/jit_exception.h>
 #include <unistd.h>
 
-#include "runtime/arguments.h"
+#include "runtime/engine/arguments.h"
 
 namespace py = pybind11;
 

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include "runtime/engine.h"
+#include "runtime/engine/engine.h"
 
 namespace stillrun {
 

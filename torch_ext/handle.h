@@ -2,7 +2,7 @@
 
 #include <ATen/core/custom_class.h>
 
-#include "runtime/engine.h"
+#include "runtime/engine/engine.h"
 
 namespace stillrun {
 

@@ -5,9 +5,9 @@
 #include <torch/library.h>
 
 #include "runtime/archive/archive.h"
-#include "runtime/arguments.h"
-#include "runtime/modes.h"
+#include "runtime/engine/arguments.h"
 #include "runtime/program/nesting.h"
+#include "runtime/support/modes.h"
 #include "torch_ext/handle.h"
 
 namespace stillrun {

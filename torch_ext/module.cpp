@@ -8,9 +8,9 @@
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "runtime/archive/archive.h"
-#include "runtime/debugging.h"
-#include "runtime/private_generator.h"
-#include "runtime/settings.h"
+#include "runtime/support/debugging.h"
+#include "runtime/support/private_generator.h"
+#include "runtime/support/settings.h"
 #include "runtime/torchscript/torchscript.h"
 #include "torch_ext/builder.h"
 #include "torch_ext/caller.h"

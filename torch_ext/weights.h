@@ -4,8 +4,8 @@
 
 #include <pybind11/pybind11.h>
 
-#include "runtime/engine.h"
-#include "runtime/settings.h"
+#include "runtime/engine/engine.h"
+#include "runtime/support/settings.h"
 #include "runtime/weights/quantize.h"
 
 namespace stillrun {

@@ -22,7 +22,7 @@ from benchmarks.precision.runners import RUNNERS
 from benchmarks.precision.subjects import SUBJECTS, Subject
 from stillrun._bench.answers import Failure, answers
 from stillrun._bench.timing import Job
-from stillrun._compare import USUAL_ERRORS, relative_error
+from stillrun._verify.compare import USUAL_ERRORS, relative_error
 
 LANGUAGE = "language"
 

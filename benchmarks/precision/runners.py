@@ -15,7 +15,7 @@ from benchmarks import artifacts
 from benchmarks.precision.subjects import Inputs, Subject
 from stillrun._bench import peers
 from stillrun._bench.timing import Job
-from stillrun._call import Call
+from stillrun._support.call import Call
 
 # Gives the job for any inputs of the subject's shapes.
 Prepared = Callable[[Inputs], Job]

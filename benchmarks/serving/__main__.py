@@ -13,7 +13,7 @@ from torch import Tensor
 import stillrun
 from benchmarks import workloads
 from benchmarks.serving.programs import as_input, build, run, serving
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 HERE = Path(__file__).resolve().parent
 ROUTE = "/v2/models/model/infer"

@@ -1,7 +1,7 @@
 // Learns what an operator gives by running it once, while planning, on stand-ins that have memory.
 #pragma once
 
-#include "ops/call.h"
+#include "ops/lowering/call.h"
 
 namespace stillrun::ops {
 

@@ -3,7 +3,7 @@
 // The second tier: ATen computes, into planned memory.
 
 #include "ops/aten/overloads.h"
-#include "ops/call.h"
+#include "ops/lowering/call.h"
 
 namespace stillrun::ops {
 

@@ -4,7 +4,7 @@
 
 #include <mutex>
 
-#include "ops/decline.h"
+#include "ops/tensor/decline.h"
 
 namespace stillrun::ops {
 namespace {

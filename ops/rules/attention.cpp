@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ops/registry.h"
+#include "ops/lowering/registry.h"
 
 namespace stillrun::ops {
 namespace {

@@ -1,6 +1,6 @@
 // Lists, tuples and dicts hold hollow tensors as well as real ones, so their own operators are their rules.
 
-#include "ops/registry.h"
+#include "ops/lowering/registry.h"
 
 namespace stillrun::ops {
 namespace {

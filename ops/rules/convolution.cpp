@@ -1,7 +1,7 @@
 #include "ops/steps/convolution.h"
 
 #include "ops/kernels/convolution/window_loops.h"
-#include "ops/registry.h"
+#include "ops/lowering/registry.h"
 #include "ops/rules/windows.h"
 
 namespace stillrun::ops {

@@ -1,8 +1,8 @@
 // Operators that move or convert elements.
 
 #include "ops/aten/emit.h"
-#include "ops/formula.h"
-#include "ops/registry.h"
+#include "ops/lowering/formula.h"
+#include "ops/lowering/registry.h"
 
 namespace stillrun::ops {
 namespace {

@@ -1,6 +1,6 @@
 #include <ATen/ops/arange.h>
 
-#include "ops/registry.h"
+#include "ops/lowering/registry.h"
 #include "ops/steps/gather.h"
 
 namespace stillrun::ops {

@@ -5,8 +5,8 @@
 #include <ATen/ops/tensor.h>
 
 #include "ops/aten/dry_run.h"
-#include "ops/formula.h"
-#include "ops/registry.h"
+#include "ops/lowering/formula.h"
+#include "ops/lowering/registry.h"
 #include "ops/steps/indexing.h"
 
 namespace stillrun::ops {

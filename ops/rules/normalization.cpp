@@ -3,8 +3,8 @@
 #include <ATen/ops/rsqrt.h>
 
 #include "ops/aten/dry_run.h"
-#include "ops/formula.h"
-#include "ops/registry.h"
+#include "ops/lowering/formula.h"
+#include "ops/lowering/registry.h"
 #include "ops/steps/group_moments.h"
 
 namespace stillrun::ops {

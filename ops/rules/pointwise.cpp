@@ -1,7 +1,7 @@
 // Pointwise operators: float32 in our own fusable programs, and the rest by ATen.
 
 #include "ops/aten/emit.h"
-#include "ops/registry.h"
+#include "ops/lowering/registry.h"
 #include "ops/rules/spellings.h"
 
 namespace stillrun::ops {

@@ -1,5 +1,5 @@
 #include "ops/aten/dry_run.h"
-#include "ops/registry.h"
+#include "ops/lowering/registry.h"
 #include "ops/rules/reductions.h"
 #include "ops/rules/resizing.h"
 #include "ops/rules/windows.h"

@@ -4,7 +4,7 @@
 
 #include "ops/kernels/product/gemm.h"
 #include "ops/kernels/product/grouped_gemm.h"
-#include "ops/registry.h"
+#include "ops/lowering/registry.h"
 #include "ops/steps/grouped_product.h"
 
 namespace stillrun::ops {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/call.h"
+#include "ops/lowering/call.h"
 #include "ops/steps/product.h"
 
 namespace stillrun::ops {

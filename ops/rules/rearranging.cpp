@@ -3,7 +3,7 @@
 #include <set>
 
 #include "ops/aten/dry_run.h"
-#include "ops/registry.h"
+#include "ops/lowering/registry.h"
 #include "ops/rules/indexing.h"
 
 namespace stillrun::ops {

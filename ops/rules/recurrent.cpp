@@ -1,7 +1,7 @@
 // `nn.LSTM` and `nn.GRU`: for each layer and direction, one product on the whole sequence, then a loop of the rest.
 
-#include "ops/formula.h"
-#include "ops/registry.h"
+#include "ops/lowering/formula.h"
+#include "ops/lowering/registry.h"
 #include "ops/rules/products.h"
 
 namespace stillrun::ops {

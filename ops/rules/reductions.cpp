@@ -1,7 +1,7 @@
 #include "ops/rules/reductions.h"
 
 #include "ops/aten/emit.h"
-#include "ops/registry.h"
+#include "ops/lowering/registry.h"
 
 namespace stillrun::ops {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/call.h"
+#include "ops/lowering/call.h"
 #include "ops/steps/reduce.h"
 
 namespace stillrun::ops {

@@ -5,7 +5,7 @@
 #include <ATen/native/UpSample.h>
 
 #include "ops/aten/dry_run.h"
-#include "ops/registry.h"
+#include "ops/lowering/registry.h"
 #include "ops/steps/resampling.h"
 
 namespace stillrun::ops {

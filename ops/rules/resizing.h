@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/builder.h"
+#include "ops/lowering/builder.h"
 
 namespace stillrun::ops {
 

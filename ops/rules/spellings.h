@@ -2,8 +2,8 @@
 
 // How ATen's pointwise operators are computed from the entries of the elementwise table.
 
-#include "ops/call.h"
-#include "ops/formula.h"
+#include "ops/lowering/call.h"
+#include "ops/lowering/formula.h"
 
 namespace stillrun::ops {
 

@@ -2,7 +2,7 @@
 // declines, ATen runs it within the plan. ATen's tags do not tell which these are, since composite operators have none.
 
 #include "ops/aten/overloads.h"
-#include "ops/registry.h"
+#include "ops/lowering/registry.h"
 
 namespace stillrun::ops {
 namespace {

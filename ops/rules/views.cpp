@@ -2,7 +2,7 @@
 
 #include <ATen/InferSize.h>
 
-#include "ops/registry.h"
+#include "ops/lowering/registry.h"
 
 namespace stillrun::ops {
 namespace {

@@ -1,7 +1,7 @@
 // What the rules for convolution and pooling share. Their results lie channels-last, whatever eager's layout.
 #pragma once
 
-#include "ops/call.h"
+#include "ops/lowering/call.h"
 #include "ops/steps/sliding.h"
 
 namespace stillrun::ops {

@@ -2,7 +2,7 @@
 
 #include <ATen/core/ivalue.h>
 
-#include "ops/step.h"
+#include "ops/trace/step.h"
 
 namespace c10 {
 class OperatorHandle;

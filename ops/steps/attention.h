@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ops/kernels/attention/attention_loops.h"
-#include "ops/step.h"
+#include "ops/trace/step.h"
 
 namespace stillrun::ops {
 

@@ -2,7 +2,7 @@
 
 #include "ops/kernels/product/epilogue.h"
 #include "ops/kernels/quantized/activation_format.h"
-#include "ops/step.h"
+#include "ops/trace/step.h"
 
 namespace stillrun::ops {
 

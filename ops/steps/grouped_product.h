@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/step.h"
+#include "ops/trace/step.h"
 
 namespace stillrun::ops {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ops/kernels/movement/indexing.h"
-#include "ops/step.h"
+#include "ops/trace/step.h"
 
 namespace stillrun::ops {
 

@@ -2,7 +2,7 @@
 
 #include <ostream>
 
-#include "ops/step.h"
+#include "ops/trace/step.h"
 
 namespace stillrun::ops {
 

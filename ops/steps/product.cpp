@@ -4,7 +4,7 @@
 
 #include "ops/kernels/quantized/quantized_gemm.h"
 #include "ops/steps/blas.h"
-#include "ops/trace.h"
+#include "ops/trace/trace.h"
 
 namespace stillrun::ops {
 

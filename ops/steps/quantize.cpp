@@ -3,7 +3,7 @@
 #include <ostream>
 
 #include "ops/tensor/layout.h"
-#include "ops/trace.h"
+#include "ops/trace/trace.h"
 
 namespace stillrun::ops {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <ostream>
 
-#include "ops/decline.h"
+#include "ops/tensor/decline.h"
 
 namespace stillrun {
 

@@ -2,7 +2,7 @@
 
 #include <ATen/TensorUtils.h>
 
-#include "ops/decline.h"
+#include "ops/tensor/decline.h"
 #include "ops/tensor/layout.h"
 
 namespace stillrun {

@@ -1,11 +1,11 @@
 #include "runtime/archive/archive.h"
 
-#include "ops/decline.h"
+#include "ops/tensor/decline.h"
 #include "runtime/archive/draft.h"
 #include "runtime/archive/packed.h"
-#include "runtime/engine.h"
-#include "runtime/modes.h"
-#include "runtime/settings.h"
+#include "runtime/engine/engine.h"
+#include "runtime/support/modes.h"
+#include "runtime/support/settings.h"
 #include "runtime/torchscript/torchscript.h"
 #include "runtime/weights/ownership.h"
 

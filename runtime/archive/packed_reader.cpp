@@ -5,7 +5,7 @@
 #include "runtime/program/deep_copy.h"
 #include "runtime/program/text.h"
 #include "runtime/program/tokens.h"
-#include "runtime/settings.h"
+#include "runtime/support/settings.h"
 #include "runtime/torchscript/torchscript.h"
 #include "runtime/weights/ownership.h"
 #include "runtime/weights/sharing.h"

@@ -5,10 +5,10 @@
 #include <sstream>
 
 #include "runtime/archive/packed.h"
-#include "runtime/engine.h"
+#include "runtime/engine/engine.h"
 #include "runtime/program/deep_copy.h"
 #include "runtime/program/text.h"
-#include "runtime/settings.h"
+#include "runtime/support/settings.h"
 #include "runtime/torchscript/torchscript.h"
 #include "runtime/weights/store.h"
 

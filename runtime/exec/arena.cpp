@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/pages.h"
+#include "runtime/support/pages.h"
 
 namespace stillrun {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "runtime/exec/recorder.h"
 #include "runtime/exec/stopwatch.h"
-#include "runtime/modes.h"
 #include "runtime/plan/planner.h"
+#include "runtime/support/modes.h"
 
 namespace stillrun {
 namespace {

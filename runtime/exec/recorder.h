@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "runtime/plan/plan.h"
-#include "runtime/private_generator.h"
+#include "runtime/support/private_generator.h"
 #include "stillrun/report.h"
 
 namespace stillrun {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/trace.h"
+#include "ops/trace/trace.h"
 #include "runtime/plan/environment.h"
 #include "runtime/weights/store.h"
 #include "stillrun/options.h"

@@ -3,7 +3,7 @@
 
 #include <c10/util/safe_numerics.h>
 
-#include "ops/call.h"
+#include "ops/lowering/call.h"
 #include "runtime/plan/tracer.h"
 
 namespace stillrun {

@@ -1,6 +1,6 @@
 #include "runtime/plan/widening.h"
 
-#include "ops/formula.h"
+#include "ops/lowering/formula.h"
 #include "ops/steps/aten_call.h"
 #include "runtime/program/deep_copy.h"
 #include "runtime/program/nesting.h"

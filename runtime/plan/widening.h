@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/call.h"
+#include "ops/lowering/call.h"
 #include "runtime/weights/store.h"
 
 namespace stillrun {

@@ -5,7 +5,7 @@
 #include <ATen/core/interned_strings.h>
 #include <ATen/core/jit_type.h>
 
-#include "ops/operator.h"
+#include "ops/lowering/operator.h"
 
 namespace stillrun {
 

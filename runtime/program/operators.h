@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "ops/operator.h"
+#include "ops/lowering/operator.h"
 
 namespace c10 {
 class OperatorHandle;

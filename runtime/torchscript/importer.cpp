@@ -5,7 +5,7 @@
 #include <torch/csrc/jit/passes/autocast.h>
 #include <torch/csrc/jit/passes/inliner.h>
 
-#include "runtime/modes.h"
+#include "runtime/support/modes.h"
 #include "runtime/torchscript/operators.h"
 #include "runtime/torchscript/torchscript.h"
 

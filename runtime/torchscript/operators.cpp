@@ -5,8 +5,8 @@
 #include <torch/csrc/jit/runtime/interpreter.h>
 #include <torch/csrc/jit/runtime/jit_exception.h>
 
-#include "runtime/private_generator.h"
 #include "runtime/program/graph.h"
+#include "runtime/support/private_generator.h"
 #include "runtime/torchscript/origin.h"
 
 namespace stillrun {

@@ -5,8 +5,8 @@
 #include <torch/csrc/jit/serialization/export.h>
 #include <torch/csrc/jit/serialization/import.h>
 
-#include "runtime/modes.h"
 #include "runtime/program/nesting.h"
+#include "runtime/support/modes.h"
 #include "runtime/torchscript/torchscript.h"
 
 namespace stillrun {

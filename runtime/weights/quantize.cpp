@@ -1,10 +1,10 @@
 #include "runtime/weights/quantize.h"
 
 #include "ops/kernels/integers.h"
-#include "runtime/modes.h"
 #include "runtime/program/deep_copy.h"
 #include "runtime/program/passes/passes.h"
-#include "runtime/settings.h"
+#include "runtime/support/modes.h"
+#include "runtime/support/settings.h"
 #include "runtime/weights/ownership.h"
 #include "runtime/weights/sharing.h"
 

@@ -2,7 +2,7 @@
 
 #include <ranges>
 
-#include "ops/decline.h"
+#include "ops/tensor/decline.h"
 #include "ops/tensor/header.h"
 #include "runtime/program/nesting.h"
 #include "runtime/weights/sharing.h"

@@ -4,7 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "ops/tensor/header.h"
-#include "runtime/pages.h"
+#include "runtime/support/pages.h"
 
 namespace stillrun {
 namespace {

@@ -11,7 +11,7 @@ import transformers
 import stillrun
 from generators import CONFIGS, TOKENS, make, prompt
 from narrow import error
-from stillrun._accelerate.sampling import TopP
+from stillrun._compat.sampling import TopP
 
 
 @pytest.fixture(scope="module", params=CONFIGS)

@@ -14,8 +14,8 @@ from benchmarks.machine import PEAK
 from benchmarks.measure import Growth, Row, Timing
 from benchmarks.runners import RUNNERS
 from benchmarks.workloads import build
-from stillrun import _torchscript as jit
 from stillrun._bench.timing import Job
+from stillrun._compat import torchscript as jit
 
 
 def cells(table):

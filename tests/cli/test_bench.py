@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import stillrun
-from stillrun import _torchscript as jit
 from stillrun._bench import forms, harness
 from stillrun._bench.timing import Job
+from stillrun._compat import torchscript as jit
 
 
 class Accumulate(nn.Module):

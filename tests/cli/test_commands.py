@@ -12,9 +12,9 @@ from torch import nn
 
 import stillrun
 from benchmarks.workloads import LARGE, SMALL, build, mlp
-from stillrun import _torchscript as jit
 from stillrun._bench import harness
 from stillrun._cli.main import main
+from stillrun._compat import torchscript as jit
 
 COMMANDS = {"check": [], "bench": ["--seconds=0.01"], "explain": [], "profile": []}
 INPUT = "--input=float32:2x8"

@@ -10,7 +10,7 @@ from torch import nn
 
 import stillrun
 from benchmarks.serving.programs import CMAKE, ENVIRONMENT, ROOT, build, install, run
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 TORCH = Path(torch.__file__).parent
 RELEASE = torch.__version__.partition("+")[0]

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 import stillrun
 from benchmarks.serving.programs import as_input, run, server_program, serving
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 pytestmark = pytest.mark.skipif(
     not all(Path("/usr/include", header).exists() for header in ("httplib.h", "nlohmann/json.hpp")),

@@ -17,7 +17,7 @@ from torch.export import Dim
 import stillrun
 from benchmarks.workloads import LARGE, SMALL, build
 from eager import Lambda, assert_agree, assert_same, kernels, randn
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 both_forms = pytest.mark.parametrize("decompose", [False, True], ids=["as exported", "decomposed"])
 

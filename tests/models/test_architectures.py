@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import stillrun
 from eager import Args, assert_agree, check
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::FutureWarning", "ignore:(?s).*(deprecated|prototype stage)"

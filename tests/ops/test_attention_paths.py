@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import stillrun
 from eager import check, define, kernels, plan_of, randn
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 HEADS = [(2, 3, 11, 14)] * 3, [(1, 2, 5, 8), (1, 2, 19, 8), (1, 2, 19, 8)]
 

@@ -1,9 +1,9 @@
-#include "ops/trace.h"
+#include "ops/trace/trace.h"
 
 #include <gtest/gtest.h>
 
-#include "ops/builder.h"
-#include "ops/formula.h"
+#include "ops/lowering/builder.h"
+#include "ops/lowering/formula.h"
 #include "ops/steps/loop.h"
 #include "ops/steps/product.h"
 #include "ops/tensor/layout.h"

@@ -11,8 +11,8 @@ from torch import nn
 
 import stillrun
 from narrow import MODELS, STORED, STORED_LIMITS, Residual, error, mlp, precisions
-from stillrun import _torchscript as jit
 from stillrun._cli.main import main
+from stillrun._compat import torchscript as jit
 
 
 def through_a_parent(fast):

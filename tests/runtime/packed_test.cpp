@@ -5,7 +5,7 @@
 #include <fstream>
 #include <random>
 
-#include "runtime/engine.h"
+#include "runtime/engine/engine.h"
 #include "runtime/program/text.h"
 #include "tests/fuzz/reader_target.h"
 #include "tests/runtime/modules.h"

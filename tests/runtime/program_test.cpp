@@ -1,7 +1,7 @@
 #include <ATen/ops/linear.h>
 #include <gtest/gtest.h>
 
-#include "runtime/engine.h"
+#include "runtime/engine/engine.h"
 #include "runtime/program/text.h"
 #include "tests/runtime/modules.h"
 #include "tests/runtime/samples.h"

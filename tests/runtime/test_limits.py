@@ -10,7 +10,7 @@ from torch import Tensor
 
 import stillrun
 from eager import assert_agree, assert_same, check, define
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 DEEPEST = 64
 MORE_THAN_16_BITS = 70_000

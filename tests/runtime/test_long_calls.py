@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import stillrun
 from eager import assert_agree, assert_same, randn
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 
 def by_key(features: dict[str, Tensor]):

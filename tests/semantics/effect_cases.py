@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from semantics.case import Case, case, rand, thrice, tiled
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 
 @case

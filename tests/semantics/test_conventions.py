@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import stillrun
 from eager import assert_agree, check, define, randn
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 SOURCES = {
     "tolist": "sizes: List[int] = (x[0] > 9).long().add(1).tolist()\n    return [p.mean(1) for p in x.split(sizes, 1)]",

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import stillrun
 from eager import check, kernels, randn
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 
 def test_tensors_put_in_a_state_dict_stay_apart():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import stillrun
 from eager import assert_agree, assert_same, check, randn
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 
 def test_loops_exit_early():

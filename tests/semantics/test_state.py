@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import stillrun
 from benchmarks.workloads import mlp
 from eager import assert_agree, assert_same, check, randn
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 
 class Memory(nn.Module):

@@ -12,7 +12,7 @@ import torch
 import stillrun
 from benchmarks.workloads import build
 from eager import assert_same
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "ray_batch.py"
 

@@ -15,7 +15,7 @@ import torch
 import stillrun
 from benchmarks.workloads import Dlrm, build
 from eager import assert_same
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 THREADS = 8
 ROUNDS = 10

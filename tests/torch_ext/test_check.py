@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import stillrun
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 
 class Mean(nn.Module):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stillrun import _C
-from stillrun._choose_build import build_for
+from stillrun._compat.choose_build import build_for
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from torch import nn
 import stillrun
 from benchmarks.workloads import build, mlp
 from eager import assert_same, kernels, plan_of, randn
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 
 def test_the_table_shows_each_step_with_its_operators():

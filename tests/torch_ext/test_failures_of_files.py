@@ -15,7 +15,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import stillrun
 from eager import assert_agree, define, randn
 from processes import run_script
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 WRITERS = {
     "stillrun": lambda model, file: stillrun.compile(model).save(file),
@@ -102,7 +102,7 @@ def test_an_archive_that_was_zipped_again_opens(writer, model):
 def test_short_of_memory_a_save_is_whole_or_raises():
     run_script("""
         import io, pickle
-        from stillrun import _torchscript as jit
+        from stillrun._compat import torchscript as jit
         fast = stillrun.compile(nn.Sequential(*[nn.Linear(1024, 1024) for _ in range(4)]).eval())
         parent = jit.script(nn.Sequential(fast))
         for save in (lambda: pickle.dumps(fast), parent.save_to_buffer):

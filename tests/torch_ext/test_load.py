@@ -12,7 +12,7 @@ import torch
 import stillrun
 from benchmarks.workloads import mlp
 from eager import assert_agree, kernels, randn
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 CALLS = [(torch.linspace(-1, 1, rows * 8).view(rows, 8),) for rows in (2, 7, 2)]
 

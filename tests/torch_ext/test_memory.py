@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import stillrun
 from benchmarks.workloads import mlp
 from eager import assert_agree, assert_same, check, randn
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 
 def test_stats_count_calls_hits_and_misses():

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import stillrun
 from benchmarks.workloads import mlp
 from eager import assert_agree, assert_same, kernels, randn
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 CALLS = [(torch.linspace(-1, 1, rows * 4).view(rows, 4),) for rows in (2, 7, 2)]
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import stillrun
 from eager import Lambda, assert_agree, assert_same, kernels, randn
 from processes import run_script
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 
 class Mixed(nn.Module):

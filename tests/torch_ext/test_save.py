@@ -16,7 +16,7 @@ from torch import nn
 import stillrun
 from benchmarks.workloads import mlp
 from eager import assert_agree, assert_same, kernels, randn
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 STORED = Path(__file__).with_name("stored")
 

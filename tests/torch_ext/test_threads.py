@@ -10,7 +10,7 @@ from torch import nn
 import stillrun
 from benchmarks.workloads import build, mlp
 from eager import assert_same, check
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 THREADS = 6
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 import stillrun
 from eager import assert_same, randn
-from stillrun import _torchscript as jit
+from stillrun._compat import torchscript as jit
 
 
 class TwoHeads(nn.Module):

@@ -1,6 +1,6 @@
 #include "runtime/plan/passes/passes.h"
 
-#include "runtime/debugging.h"
+#include "runtime/support/debugging.h"
 
 namespace stillrun {
 

@@ -2,7 +2,7 @@
 
 // The passes over the steps of one trace.
 
-#include "ops/trace.h"
+#include "ops/trace/trace.h"
 #include "runtime/plan/arena_layout.h"
 #include "stillrun/options.h"
 

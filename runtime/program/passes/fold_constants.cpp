@@ -1,4 +1,4 @@
-#include "ops/decline.h"
+#include "ops/tensor/decline.h"
 #include "runtime/program/operators.h"
 #include "runtime/program/passes/passes.h"
 

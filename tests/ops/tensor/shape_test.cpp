@@ -3,7 +3,7 @@
 #include <c10/util/StringUtil.h>
 #include <gtest/gtest.h>
 
-#include "ops/decline.h"
+#include "ops/tensor/decline.h"
 
 namespace stillrun {
 namespace {

@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "ops/decline.h"
+#include "ops/tensor/decline.h"
 #include "ops/tensor/layout.h"
 
 namespace stillrun {

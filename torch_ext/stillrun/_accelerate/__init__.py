@@ -6,12 +6,12 @@ from typing import Any, TypeVar, Unpack
 
 from torch import nn
 
-from stillrun._accelerate import libraries
+from stillrun import _libraries as libraries
 from stillrun._accelerate.accelerator import Accelerator, Choices
 from stillrun._accelerate.forward import Forward
 from stillrun._accelerate.report import Status
-from stillrun._options import Options, settings_of
-from stillrun._precision import Quantization
+from stillrun._model.options import Options, settings_of
+from stillrun._weights import Quantization
 
 T = TypeVar("T")
 

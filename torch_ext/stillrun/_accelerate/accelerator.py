@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stillrun._accelerate import libraries
+from stillrun import _libraries as libraries
 from stillrun._accelerate.caches import CacheLayout
 from stillrun._accelerate.calls import ExportWrapper, Name, NeedsEagerError, describe, take_apart
 from stillrun._accelerate.disk_cache import DiskCache
@@ -17,9 +17,9 @@ from stillrun._accelerate.graphs import capture, plain_copy, tidy_after
 from stillrun._accelerate.modes import Modes
 from stillrun._accelerate.report import EagerCalls, Graph, Status
 from stillrun._accelerate.weights import Weights
-from stillrun._messages import cause_of
 from stillrun._model import Model
-from stillrun._precision import Quantization
+from stillrun._support.messages import cause_of
+from stillrun._weights import Quantization
 
 # Each takes seconds to capture, so a number or a size that keeps changing must not go on making more.
 MOST_GRAPHS = 24

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stillrun._accelerate.calls import NeedsEagerError
-from stillrun._trees.hugging_face import LAYERS
+from stillrun._libraries.cache_formats import LAYERS
 
 LEAST_CAPACITY = 256
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from stillrun._call import Call
+from stillrun._support.call import Call
 
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, Enum)
 

@@ -12,7 +12,7 @@ from transformers import cache_utils
 
 from stillrun._accelerate.caches import CacheLayout, KvBuffers, fill, is_filled, kind_of, kv_buffers_of
 from stillrun._accelerate.calls import WRONG_LENGTH, ExportWrapper, Kind, NeedsEagerError, put_together, take_apart
-from stillrun._call import Call
+from stillrun._support.call import Call
 
 
 class Shape(NamedTuple):

@@ -9,14 +9,14 @@ from torch._subclasses import FakeTensorMode
 
 from stillrun._accelerate.calls import WRONG_LENGTH, ExportWrapper, NeedsEagerError
 from stillrun._accelerate.forward import Forward
-from stillrun._accelerate.libraries import remove_shortcuts
 from stillrun._accelerate.weights import Weights, stand_in
-from stillrun._call import Call, outcome
-from stillrun._compare import compare, rounding_error
-from stillrun._copies import copy_module
+from stillrun._libraries import remove_shortcuts
 from stillrun._model import Model
-from stillrun._options import without_precision
-from stillrun._precision import Quantization, named_weights, quantize, report_error
+from stillrun._model.options import without_precision
+from stillrun._support.call import Call, outcome
+from stillrun._support.copies import copy_module
+from stillrun._verify.compare import compare, rounding_error
+from stillrun._weights import Quantization, named_weights, quantize, report_error
 
 
 def plain_copy(root: nn.Module) -> nn.Module:

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from stillrun import _C
 from stillrun._accelerate.forward import Forward
-from stillrun._accelerate.libraries import PROCESSORS
 from stillrun._accelerate.weights import tensors_of
+from stillrun._libraries import PROCESSORS
 
 PLAIN = (type(None), int, float, complex, str, bytes, torch.dtype, torch.device)
 IGNORED = {*vars(nn.Module()), "forward", PROCESSORS, "generation_config"}

@@ -4,7 +4,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from stillrun import _C
-from stillrun._accelerate.libraries import is_own_hook
+from stillrun._libraries import is_own_hook
 
 
 class Modes:

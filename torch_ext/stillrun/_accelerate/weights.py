@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from stillrun import _C
 from stillrun._model import Model
-from stillrun._precision import matching_names, named_weights
+from stillrun._weights import matching_names, named_weights
 
 FREED = "needs the module's own weights, which keep_eager=False gives up"
 

@@ -13,7 +13,7 @@ from stillrun._backend.frozen import Frozen
 from stillrun._backend.program import Graph, Program
 from stillrun._fx.builder import UnsupportedError
 from stillrun._fx.graph import is_functorch
-from stillrun._options import settings_of
+from stillrun._model.options import settings_of
 
 warned: set[str] = set()
 

@@ -7,10 +7,10 @@ from typing import Any, Literal
 import torch
 
 from stillrun._bench.timing import Job
-from stillrun._call import Call, outcome
-from stillrun._compare import compare
-from stillrun._messages import cause_of
+from stillrun._support.call import Call, outcome
+from stillrun._support.messages import cause_of
 from stillrun._trees import leaves
+from stillrun._verify.compare import compare
 
 # A runner's first calls differ from its steady ones: TorchScript profiles and then optimises, others plan memory.
 CHECKED_CALLS = 4

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from stillrun import _torchscript as jit
 from stillrun._bench import peers
 from stillrun._bench.timing import Job
-from stillrun._call import Call
-from stillrun._originals import copy_of, is_script, layout_of
+from stillrun._compat import torchscript as jit
+from stillrun._support.call import Call
 from stillrun._trees import leaves
+from stillrun._verify.originals import copy_of, is_script, layout_of
 
 
 class Flat(nn.Module):

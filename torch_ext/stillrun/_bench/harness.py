@@ -16,11 +16,12 @@ from stillrun._bench.answers import CHECKED_CALLS, Answer, Failure, answers, req
 from stillrun._bench.forms import PEERS, QUICK_PEERS
 from stillrun._bench.rounds import take_turns
 from stillrun._bench.timing import Job, time_each_call
-from stillrun._call import Call
-from stillrun._compare import compare, rounding_error
+from stillrun._compat.quiet import quiet_torchscript
 from stillrun._compile import compile
-from stillrun._messages import cause_of, quiet_torchscript
-from stillrun._originals import callable_copy, is_plain_module, precision_of, unoptimised
+from stillrun._support.call import Call
+from stillrun._support.messages import cause_of
+from stillrun._verify.compare import compare, rounding_error
+from stillrun._verify.originals import callable_copy, is_plain_module, precision_of, unoptimised
 
 ROUNDS = 20
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from stillrun import _torchscript as jit
 from stillrun._bench.timing import Job
-from stillrun._call import Call
+from stillrun._compat import torchscript as jit
+from stillrun._support.call import Call
 
 
 def frozen(script: Any, call: Call) -> Job:

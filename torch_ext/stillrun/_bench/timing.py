@@ -8,7 +8,7 @@ from itertools import repeat
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from stillrun._call import Call
+from stillrun._support.call import Call
 
 
 class Job(NamedTuple):

@@ -10,19 +10,19 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import BaseTorchDispatchMode, _disable_current_modes
 
-from stillrun._call import Call, outcome
 from stillrun._capture import dimensions
 from stillrun._capture.examples import across_size_one, conventions_of, in_order
 from stillrun._capture.exporter import export
 from stillrun._capture.progress import stages
-from stillrun._check import check_within_rounding
-from stillrun._copies import copy_module, copy_on_write
+from stillrun._compat.cache_pytrees import caches_as_pytrees
+from stillrun._compat.tracing import tracing
 from stillrun._fx.builder import UnsupportedArithmeticError, UnsupportedError
 from stillrun._fx.program import Export, compile_exports
-from stillrun._layout import Conventions
 from stillrun._model import Model
-from stillrun._tracing import tracing
-from stillrun._trees.hugging_face import caches_as_pytrees
+from stillrun._model.layout import Conventions
+from stillrun._support.call import Call, outcome
+from stillrun._support.copies import copy_module, copy_on_write
+from stillrun._verify.check import check_within_rounding
 
 ADVICE = (
     "Try stillrun.compile(model) with no examples, which scripts it, or "

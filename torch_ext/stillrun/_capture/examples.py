@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from stillrun._call import Call
 from stillrun._fx.program import Export
-from stillrun._layout import Conventions
+from stillrun._model.layout import Conventions
+from stillrun._support.call import Call
 from stillrun._trees import is_literal
 
 

@@ -1,26 +1,24 @@
 """One call of `torch.export`, adjusted where its graph would not be what eager computes."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.export import _patches
 from torch.fx.experimental import _config as symbolic_config
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from stillrun._call import Call
-from stillrun._capture.padding import zero_padding_as_eager_does
-from stillrun._capture.shortcuts import less_reasoning
-from stillrun._capture.stand_ins import STAND_INS
-from stillrun._copies import copy_module
+from stillrun._compat.padding import zero_padding_as_eager_does
+from stillrun._compat.quiet import muted_stderr
+from stillrun._compat.recurrent import any_number_of_steps
+from stillrun._compat.shortcuts import less_reasoning
+from stillrun._compat.stand_ins import STAND_INS
 from stillrun._fx.builder import UnsupportedError
 from stillrun._fx.graph import named_arguments
 from stillrun._fx.program import Export, nodes_of
-from stillrun._messages import muted_stderr
+from stillrun._support.call import Call
+from stillrun._support.copies import copy_module
 
 
 def export(
@@ -57,22 +55,6 @@ def draws(node: fx.Node) -> bool:
     given = named_arguments(node)
     is_idle = given.get("train") is False or ("query" in given and not given.get("dropout_p"))
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not is_idle
-
-
-@contextmanager
-def any_number_of_steps() -> Iterator[None]:
-    """For `nn.LSTM` and `nn.GRU`. An operator remembers which kernel it used last, and the patches do not tell it."""
-
-    def forget() -> None:
-        for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
-            op._dispatch_cache.clear()
-
-    forget()
-    try:
-        with _patches.register_lstm_while_loop_decomposition(), _patches.register_gru_while_loop_decomposition():
-            yield
-    finally:
-        forget()
 
 
 class Respelling(TorchFunctionMode):

@@ -8,12 +8,12 @@ import torch
 
 import stillrun
 from stillrun._bench.forms import PEERS
-from stillrun._call import Call, examples_of
 from stillrun._cli.inputs import parse_inputs
 from stillrun._cli.streams import progress_bar
-from stillrun._files import ModelFile
-from stillrun._options import settings_of
-from stillrun._precision import Quantization, quantize
+from stillrun._model.files import ModelFile
+from stillrun._model.options import settings_of
+from stillrun._support.call import Call, examples_of
+from stillrun._weights import Quantization, quantize
 
 Document = dict[str, Any]
 

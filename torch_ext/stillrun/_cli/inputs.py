@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from stillrun._call import Call
-from stillrun._files import SAFETENSORS
+from stillrun._model.files import SAFETENSORS
+from stillrun._support.call import Call
 
 # A call keeps several copies of each input, and each copy is compared in double precision.
 MOST_ELEMENTS = 2**28

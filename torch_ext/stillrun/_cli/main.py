@@ -14,7 +14,7 @@ import torch
 from stillrun._cli import commands
 from stillrun._cli.options import make_parser
 from stillrun._cli.streams import STDOUT, no_advice, stdout_to_stderr
-from stillrun._messages import cause_of
+from stillrun._support.messages import cause_of
 
 MISMATCH, BAD_USAGE = 1, 2
 

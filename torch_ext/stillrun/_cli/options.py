@@ -7,7 +7,7 @@ from typing import get_args
 
 from stillrun import __version__
 from stillrun._bench.forms import PEERS, QUICK_PEERS
-from stillrun._options import Precision
+from stillrun._model.options import Precision
 
 PRECISIONS = get_args(Precision)
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from importlib.util import find_spec
 
-from stillrun._messages import quietly
+from stillrun._compat.quiet import quietly
 
 STDOUT, STDERR = 1, 2
 

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from stillrun import _C
-from stillrun._layout import NAMES
+from stillrun._model.layout import NAMES
 
 # A program has each of these as an integer.
 DTYPES: dict[object, int] = {

@@ -10,12 +10,13 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
 
+from stillrun._compat.stand_ins import STOOD_FOR
 from stillrun._fx.arithmetic import compute
 from stillrun._fx.builder import Builder, UnsupportedError, Value, example_of, type_of
 from stillrun._fx.grouped_queries import unrepeated
 from stillrun._fx.higher_order import HigherOrder, casts_on_cpu
 from stillrun._fx.operators import aten, call, call_by_name
-from stillrun._fx.spellings import IGNORED, OUTER, PRIMITIVES, SQUEEZES, STOOD_FOR
+from stillrun._fx.spellings import IGNORED, OUTER, PRIMITIVES, SQUEEZES
 
 WITH_EFFECTS = torch.ops.higher_order.with_effects
 

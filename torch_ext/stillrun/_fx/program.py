@@ -13,6 +13,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from stillrun._compat.quiet import muted_stderr
+from stillrun._compat.tracing import tracing
 from stillrun._fx.arithmetic import compute
 from stillrun._fx.builder import Builder, UnsupportedError, Value, example_of
 from stillrun._fx.graph import Translator, is_functorch, may_write, results_of
@@ -22,10 +24,8 @@ from stillrun._fx.operators import aten, call
 from stillrun._fx.quantized import with_plain_layers
 from stillrun._fx.signature import Signature
 from stillrun._fx.spellings import SQUEEZES
-from stillrun._layout import ATTRIBUTE, Conventions
-from stillrun._messages import muted_stderr
 from stillrun._model import Model
-from stillrun._tracing import tracing
+from stillrun._model.layout import ATTRIBUTE, Conventions
 
 
 def compile_exports(

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from stillrun._fx.arithmetic import compute
 from stillrun._fx.builder import DTYPES, Builder, Value, type_of
-from stillrun._layout import Conventions, Layout
+from stillrun._model.layout import Conventions, Layout
 from stillrun._trees import Path, Tree
 
 

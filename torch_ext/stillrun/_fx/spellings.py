@@ -7,9 +7,6 @@ from torch._ops import OpOverload
 
 aten = torch.ops.aten
 
-# The operators that stand for those of ATen while a module is exported. `_capture.stand_ins` adds them.
-STOOD_FOR: dict[OpOverload, OpOverload] = {}
-
 # Checks that the guards on the inputs make needless, and bookkeeping.
 IGNORED = {
     aten._assert_tensor_metadata.default,

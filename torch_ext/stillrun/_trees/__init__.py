@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from stillrun._trees import hugging_face
+from stillrun._libraries import cache_formats
 from stillrun._trees.fields import Fields
 
 Path = tuple[Any, ...]  # of pytree's keys
@@ -19,7 +19,7 @@ Path = tuple[Any, ...]  # of pytree's keys
 
 def leaves_with_paths(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """The children of a class that was registered with no keys go by their position."""
-    if cache := hugging_face.own_format(type(value)):
+    if cache := cache_formats.own_format(type(value)):
         pairs = cache.split(value)[0]
     elif pytree.tree_is_leaf(value):
         yield path, value
@@ -49,8 +49,8 @@ class Tree:
         return None if spec.is_leaf() else Tree(spec.type, spec.context, tuple(map(Tree.of, spec.children())))
 
     @cached_property
-    def cache_format(self) -> hugging_face.Format | None:
-        return hugging_face.stored_format(self.kind, self.context)
+    def cache_format(self) -> cache_formats.Format | None:
+        return cache_formats.stored_format(self.kind, self.context)
 
     @cached_property
     def top(self) -> pytree.TreeSpec:
@@ -80,7 +80,7 @@ class Tree:
 
     def paths(self) -> list[Path]:
         if self.cache_format:
-            keys = hugging_face.stored_keys(self.kind, self.context, len(self.children))
+            keys = cache_formats.stored_keys(self.kind, self.context, len(self.children))
         else:
             keys = [pytree.SequenceKey(index) for index in range(len(self.children))]
             with suppress(Exception):  # A class need not have keys, nor take anything for its fields.
@@ -118,7 +118,7 @@ def field_names(kind: str, context: Any, count: int) -> tuple[list[Any], list[st
             return names, absent
         case [*names] if len(names) == count and all(isinstance(name, str) for name in names):
             return names, []
-    return hugging_face.part_names(kind, context, count) or list(range(count)), []
+    return cache_formats.part_names(kind, context, count) or list(range(count)), []
 
 
 def describe(tree: Tree | None) -> Any:
