@@ -26,7 +26,7 @@ kernels::KernelPtr Quantize::lower(const Step& step, Lowering& lowering) const {
 }
 
 TensorSpec quantized_spec(const kernels::ActivationFormat& format, const Shape& shape) {
-  const c10::ScalarType dtype = activation_format.has_scales() ? c10::kByte : c10::kBFloat16;
+  const c10::ScalarType dtype = format.has_scales() ? c10::kByte : c10::kBFloat16;
   Dims padded = shape.dims();
   (format.by_image ? padded[1] : padded.back()) = format.row_bytes() / format.value_bytes();
   return {dtype, shape, (format.by_image ? channels_last_spec(dtype, padded) : contiguous_spec(dtype, padded)).strides};

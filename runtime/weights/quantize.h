@@ -10,7 +10,7 @@ namespace stillrun {
 
 /// What calibration, or a model that came quantised, says of one weight.
 struct QuantSpec {
-  at::Tensor weight;  ///< On a storage of the program. QuantSpec to stay in float32 holds for the whole storage.
+  at::Tensor weight;  ///< On a storage of the program. A spec to stay in float32 holds for the whole storage.
   int64_t column_stride = 0;
   kernels::Recipe recipe;  ///< It is adapted to what the kernels can read.
 };
