@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Callable
-from functools import quantize
+from functools import reduce
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ def compute(builder: Builder, function: str, *operands: Any) -> Value:
     primitive, convert = builder.primitive, builder.convert
     match name, [builder.value(operand) for operand in operands if operand is not None]:
         case (("add" | "min" | "max"), [first, *rest]) if len(rest) != 1:
-            return quantize(lambda a, b: compute(builder, name, a, b), rest, first)
+            return reduce(lambda a, b: compute(builder, name, a, b), rest, first)
         case _, [a, b] if name in BINARY:
             return primitive(BINARY[name], *promoted(builder, [a, b], keeps_bools=name in ON_BOOLS))
         case (("truediv" | "pow"), [a, b]):
