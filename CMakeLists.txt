@@ -93,8 +93,9 @@ set_target_properties(stillrun PROPERTIES
 include(cmake/package.cmake)
 
 if(STILLRUN_PYTHON)
-  Python_add_library(stillrun_python MODULE WITH_SOABI torch_ext/module.cpp torch_ext/builder.cpp torch_ext/caller.cpp
-    torch_ext/weights.cpp torch_ext/watch.cpp)
+  file(GLOB bindings CONFIGURE_DEPENDS torch_ext/*.cpp)
+  list(FILTER bindings EXCLUDE REGEX "/library.cpp$")
+  Python_add_library(stillrun_python MODULE WITH_SOABI ${bindings})
   target_link_libraries(stillrun_python PRIVATE stillrun torch_python)
   set_target_properties(stillrun_python PROPERTIES OUTPUT_NAME _C CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
 

@@ -6,6 +6,7 @@
 
 #include "runtime/program/builder.h"
 #include "runtime/program/text.h"
+#include "runtime/torchscript/torchscript.h"
 
 namespace py = pybind11;
 
@@ -31,10 +32,16 @@ auto translated(Result (ProgramBuilder::*method)(Parameters...)) {
 
 void add_builder(py::module_& module) {
   using torch::wrap_pybind_function;
-  py::class_<Program>(module, "Program").def("__str__", [](const Program& program) {
-    std::vector<at::Tensor> tensors;
-    return to_text(program, tensors);
-  });
+  py::class_<Program>(module, "Program")
+      .def_static("of_module", wrap_pybind_function(
+                                   [](const torch::jit::Module& source) { return import_script(object_of(source)); }))
+      .def_static("of_function", wrap_pybind_function([](const torch::jit::StrongFunctionPtr& source) {
+                    return import_script(module_calling(*source.function_));
+                  }))
+      .def("__str__", [](const Program& program) {
+        std::vector<at::Tensor> tensors;
+        return to_text(program, tensors);
+      });
   py::class_<ProgramBuilder>(module, "ProgramBuilder")
       .def(py::init())
       .def("type_of", [](const ProgramBuilder& self, ValueId id) { return self.type_of(id)->annotation_str(); })

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "runtime/engine/arguments.h"
+#include "stillrun/errors.h"
 
 namespace py = pybind11;
 
@@ -101,6 +102,24 @@ PyObject* reraise(const torch::jit::JITException& error) {
   return nullptr;
 }
 
+PyObject* reraise(const GuardError& error) {
+  const char* name = dynamic_cast<const DataGuardError*>(&error) ? "DataGuardError" : "GuardError";
+  py::set_error(py::module_::import("stillrun._support.errors").attr(name), error.what());
+  return nullptr;
+}
+
+/// Each would be converted apart, so an edit under one name would not show under the other.
+void refuse_shared_containers(py::handle object, std::unordered_set<PyObject*>& seen) {
+  const bool is_dict = py::isinstance<py::dict>(object), is_list = py::isinstance<py::list>(object);
+  TORCH_CHECK_VALUE(!(is_dict || is_list) || seen.insert(object.ptr()).second,
+                    "stillrun: the model edits a list or a dict, and this call gives one twice. Pass a copy");
+  if (is_dict || is_list || py::isinstance<py::tuple>(object)) {
+    for (const py::handle item : is_dict ? object.attr("values")() : py::reinterpret_borrow<py::object>(object)) {
+      refuse_shared_containers(item, seen);
+    }
+  }
+}
+
 PyObject* to_object(c10::IValue value) {
   if (value.isTensor() && !value.toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
     return THPVariable_Wrap(std::move(value).toTensor());
@@ -128,6 +147,12 @@ PyObject* call(PyObject* self, PyObject* positional, PyObject* keywords) {
   }
   const Method& method = callee->method ? *callee->method : callee->engine->method(callee->name);
   c10::SmallVector<c10::IValue, 8> arguments = to_arguments(method, positional, keywords);
+  if (!method.edited.empty()) {
+    std::unordered_set<PyObject*> seen;
+    for (PyObject* object : order_arguments(method, positional, keywords)) {
+      refuse_shared_containers(object ? object : Py_None, seen);
+    }
+  }
   // Whoever drops the last reference from C++ to a tensor of Python's must take the GIL. So these outlive the call.
   const c10::SmallVector<c10::IValue, 8> given = arguments;
   const auto carry_edits_back = [&] {
@@ -142,6 +167,9 @@ PyObject* call(PyObject* self, PyObject* positional, PyObject* keywords) {
     const py::gil_scoped_release release;
     result = callee->engine->run(method, arguments, Interrupts(check_signals));
   } catch (const torch::jit::JITException& error) {
+    carry_edits_back();
+    return reraise(error);
+  } catch (const GuardError& error) {
     carry_edits_back();
     return reraise(error);
   } catch (...) {

@@ -92,7 +92,7 @@ TORCH_LIBRARY(stillrun, library) {
                   [](const at::Tensor& state) { return from_state(state); });
   // With no schema given, TorchScript assumes that it may write to its inputs and return them, as a model may.
   library.def("run", run);
-  // For translated exports, since TorchScript cannot call this overload of `view`. Saved files name it.
+  // Exports in format 1 name it, since TorchScript cannot call this overload of `view`.
   library.def("_view_as_dtype(Tensor(a) self, ScalarType dtype) -> Tensor(a)",
               [](const at::Tensor& self, c10::ScalarType dtype) { return self.view(dtype); });
 }

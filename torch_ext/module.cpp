@@ -1,7 +1,6 @@
 // `stillrun._C`, which the Python package wraps.
 
-#include <ATen/ops/empty.h>
-#include <c10/core/CPUAllocator.h>
+#include <ATen/core/class_type.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 #include <torch/csrc/Exceptions.h>
@@ -12,9 +11,11 @@
 #include "runtime/support/private_generator.h"
 #include "runtime/support/settings.h"
 #include "runtime/torchscript/torchscript.h"
+#include "runtime/weights/quantize.h"
 #include "torch_ext/builder.h"
 #include "torch_ext/caller.h"
 #include "torch_ext/handle.h"
+#include "torch_ext/profile.h"
 #include "torch_ext/watch.h"
 #include "torch_ext/weights.h"
 
@@ -75,30 +76,47 @@ std::map<std::string, uint64_t> stats_of(const Engine& engine) {
           {"weight_bytes", stats.weight_bytes}};
 }
 
-/// On a storage of its own over the same memory, which `torch._lazy_clone` accepts. `tensor` must outlive it.
-at::Tensor borrow(const at::Tensor& tensor) {
-  void* data = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get();
-  const c10::Storage storage(c10::Storage::use_byte_size_t(), tensor.storage().nbytes(),
-                             {data, data, c10::detail::deleteNothing, c10::kCPU}, c10::GetCPUAllocator(), true);
-  return at::empty({0}, tensor.options()).set_(storage, tensor.storage_offset(), tensor.sizes(), tensor.strides());
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+void collect(const c10::IValue& value, const std::string& path, NamedTensors& found) {
+  if (value.isTensor() && value.toTensor().has_storage()) {
+    found.emplace_back(path, value.toTensor());
+  } else if (value.isModule()) {
+    const c10::ivalue::Object& module = value.toObjectRef();
+    for (size_t slot = 0; slot < module.slots().size(); ++slot) {
+      collect(module.getSlot(slot), (path.empty() ? "" : path + ".") + module.type()->getAttributeName(slot), found);
+    }
+  }
+}
+
+/// The tensors among the program's attributes, by their dotted paths. Their elements must not be read.
+NamedTensors named_tensors(const Engine& engine) {
+  NamedTensors found;
+  engine.with_program(
+      [&](const Program& program, const WeightStore& /*weights*/) { collect(program.root, "", found); });
+  return found;
 }
 
 using EnginePtr = std::shared_ptr<Engine>;
 
-EnginePtr make_engine(const Program& program, const Settings& settings, const Options& stored = {}) {
-  return std::make_shared<Engine>(program, with_settings(stored, settings));
+/// What `make` gives for the engine's program.
+EnginePtr remade(const Engine& engine, const std::function<EnginePtr(const Program&)>& make) {
+  const py::gil_scoped_release release;
+  EnginePtr result;
+  engine.with_program([&](const Program& program, const WeightStore& /*weights*/) { result = make(program); });
+  return result;
 }
 
 EnginePtr load_engine(const std::shared_ptr<Input>& input, const Settings& settings, const LoadOptions& how) {
   const Archive archive = read_archive(input, how);
-  return make_engine(archive.main().program, settings, archive.main().options);
+  return std::make_shared<Engine>(archive.main().program, with_settings(archive.main().options, settings));
 }
 
 std::map<std::string, EnginePtr> load_programs(const std::filesystem::path& path) {
-  const Archive archive = read_programs(Input::of_file(path), {.verify = true});
+  const Archive archive = read_programs(Input::of_file(path), {});
   std::map<std::string, EnginePtr> engines;
   for (const auto& [name, entry] : archive.programs) {
-    engines[name] = make_engine(entry.program, {}, entry.options);
+    engines[name] = Engine::on_aten(entry.program, entry.options);
   }
   return engines;
 }
@@ -118,16 +136,13 @@ torch::jit::Module stand_in(const EnginePtr& engine) {
 
 void add_engine(py::module_& module) {
   py::class_<Engine, EnginePtr>(module, "Engine")
-      .def_static("from_module", translated([](const torch::jit::Module& source, const Settings& settings) {
-                    return make_engine(import_script(object_of(source)), settings);
-                  }))
-      .def_static("from_function",
-                  translated([](const torch::jit::StrongFunctionPtr& source, const Settings& settings) {
-                    return make_engine(import_script(module_calling(*source.function_)), settings);
-                  }))
-      .def_static("from_program",
-                  translated([](const Program& program, const Settings& settings, const std::vector<QuantSpec>& specs) {
-                    return std::make_shared<Engine>(program, with_settings({}, settings), specs);
+      .def_static(
+          "from_program",
+          translated([](const Program& program, const Settings& settings, const std::vector<QuantSpec>& specs) {
+            return without_gil([&] { return std::make_shared<Engine>(program, with_settings({}, settings), specs); });
+          }))
+      .def_static("on_aten", translated([](const Program& program, const Settings& settings) {
+                    return Engine::on_aten(program, with_settings({}, settings));
                   }))
       .def_static("from_file",
                   translated([](const std::filesystem::path& path, const Settings& settings, bool mmap, bool verify) {
@@ -140,15 +155,17 @@ void add_engine(py::module_& module) {
       .def("to_bytes", translated([](const Engine& self, bool packed) {
              return py::bytes(without_gil([&] { return archive_bytes(self, {packed}); }));
            }))
-      .def("to_script_bytes",
-           translated([](const Engine& self) { return py::bytes(without_gil([&] { return unpacked_bytes(self); })); }))
       .def("save", translated([](const Engine& self, const std::filesystem::path& path, bool packed) {
              without_gil([&] { write_archive(self, path, {packed}); });
            }))
       .def("clone", translated([](const Engine& self) { return without_gil([&] { return self.clone(); }); }))
-      .def("quantized",
-           translated([](const Engine& self, const Settings& settings, const std::vector<QuantSpec>& specs) {
-             return without_gil([&] { return quantized(self, settings, specs); });
+      .def("rebuilt", translated([](const Engine& self, const Settings& settings, const std::vector<QuantSpec>& specs) {
+             return remade(self, [&](const Program& program) {
+               return std::make_shared<Engine>(program, with_settings(self.options(), settings), specs);
+             });
+           }))
+      .def("reference", translated([](const Engine& self) {
+             return remade(self, [&](const Program& program) { return Engine::on_aten(program, self.options()); });
            }))
       .def("tensors", translated([](const Engine& self) { return without_gil([&] { return named_tensors(self); }); }))
       .def("precision", &Engine::precision)
@@ -183,19 +200,17 @@ PYBIND11_MODULE(_C, module) {
   stillrun::add_caller_type(module);
   stillrun::add_report(module);
   stillrun::add_builder(module);
-  stillrun::add_quant_spec(module);
+  stillrun::add_weights(module);
   stillrun::add_engine(module);
-  stillrun::add_watch(module);
+  stillrun::add_attribute_watch(module);
+  stillrun::add_write_watch(module);
+  stillrun::add_profile(module);
   module.def("load_programs", stillrun::translated(stillrun::load_programs));
   module.def("save_programs", stillrun::translated(stillrun::save_programs));
   stillrun::StateLock::wait_by([](c10::function_ref<void()> block) {
     Py_IsInitialized() && PyGILState_Check() ? stillrun::without_gil(block) : block();
   });
   module.def("verify_every_pass", &stillrun::verify_every_pass);
-  module.def("borrow", stillrun::translated(stillrun::borrow));
-  module.def("bytes_of", [](const at::Tensor& dense) {
-    return py::memoryview::from_memory(dense.const_data_ptr(), static_cast<int64_t>(dense.nbytes()));
-  });
   module.def("with_generator", [](const at::Generator& generator, const py::function& function) {
     const stillrun::PrivateGenerator scope(generator);
     return function();

@@ -1,8 +1,14 @@
 #include "torch_ext/weights.h"
 
-#include <ATen/core/class_type.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
+
+#include "runtime/support/checksum.h"
+#include "runtime/weights/quantize.h"
+#include "runtime/weights/sharing.h"
 
 namespace py = pybind11;
 
@@ -11,18 +17,6 @@ namespace {
 
 using kernels::Encoding;
 
-void collect(const c10::IValue& value, const std::string& path,
-             std::vector<std::pair<std::string, at::Tensor>>& found) {
-  if (value.isTensor() && value.toTensor().has_storage()) {
-    found.emplace_back(path, value.toTensor());
-  } else if (value.isModule()) {
-    const c10::ivalue::Object& module = value.toObjectRef();
-    for (size_t slot = 0; slot < module.slots().size(); ++slot) {
-      collect(module.getSlot(slot), (path.empty() ? "" : path + ".") + module.type()->getAttributeName(slot), found);
-    }
-  }
-}
-
 std::vector<float> floats_of(const std::optional<at::Tensor>& tensor) {
   if (!tensor) {
     return {};
@@ -30,8 +24,6 @@ std::vector<float> floats_of(const std::optional<at::Tensor>& tensor) {
   const at::Tensor floats = tensor->to(c10::kFloat).contiguous();
   return {floats.const_data_ptr<float>(), floats.const_data_ptr<float>() + floats.numel()};
 }
-
-}  // namespace
 
 void add_quant_spec(py::module_& module) {
   using Optional = std::optional<at::Tensor>;
@@ -59,19 +51,48 @@ void add_quant_spec(py::module_& module) {
            py::arg("means") = py::none(), py::arg("scales") = py::none());
 }
 
-std::shared_ptr<Engine> quantized(const Engine& engine, const Settings& settings, std::span<const QuantSpec> specs) {
-  std::shared_ptr<Engine> result;
-  engine.with_program([&](const Program& program, const WeightStore& /*weights*/) {
-    result = std::make_shared<Engine>(program, with_settings(engine.options(), settings), specs);
-  });
-  return result;
+/// With the dtype, the sizes and the place of `like`.
+at::Tensor view_of(const c10::Storage& storage, const at::Tensor& like) {
+  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage),
+                                                             c10::DispatchKeySet(c10::DispatchKey::CPU), like.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
+  return view;
 }
 
-std::vector<std::pair<std::string, at::Tensor>> named_tensors(const Engine& engine) {
-  std::vector<std::pair<std::string, at::Tensor>> found;
-  engine.with_program(
-      [&](const Program& program, const WeightStore& /*weights*/) { collect(program.root, "", found); });
-  return found;
+/// A tensor on the plain elements, which stay unpacked for as long as its storage lives.
+at::Tensor unpacked(Weight& weight, const at::Tensor& like) {
+  const Weight::Lease lease = weight.lease();
+  const c10::Storage& plain = weight.storage();
+  return view_of({c10::Storage::use_byte_size_t(), plain.nbytes(),
+                  c10::InefficientStdFunctionContext::makeDataPtr(
+                      plain.mutable_data(), [lease](void* /*data*/) {}, c10::kCPU)},
+                 like);
+}
+
+/// On a storage of its own over the same memory, which `torch._lazy_clone` accepts. `tensor` must outlive it.
+at::Tensor borrow(const at::Tensor& tensor) {
+  void* data = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get();
+  const c10::Storage storage(c10::Storage::use_byte_size_t(), tensor.storage().nbytes(),
+                             {data, data, c10::detail::deleteNothing, c10::kCPU}, c10::GetCPUAllocator(), true);
+  return at::empty({0}, tensor.options()).set_(storage, tensor.storage_offset(), tensor.sizes(), tensor.strides());
+}
+
+}  // namespace
+
+void add_weights(py::module_& module) {
+  using torch::wrap_pybind_function;
+  add_quant_spec(module);
+  py::class_<Weight, std::shared_ptr<Weight>>(module, "PackedWeight")
+      .def_static("of", [](const at::Tensor& tensor) { return find_offered_weight(tensor.storage()); })
+      .def("stand_in", [](const Weight& self, const at::Tensor& like) { return view_of(self.storage(), like); })
+      .def("unpacked", wrap_pybind_function(unpacked))
+      .def("is_rounded", &Weight::is_rounded);
+  module.def("borrow", wrap_pybind_function(borrow));
+  module.def("checksum", [](const at::Tensor& tensor) {
+    const c10::Storage storage = tensor.storage();
+    const py::gil_scoped_release release;
+    return checksum(storage.data(), storage.nbytes());
+  });
 }
 
 }  // namespace stillrun

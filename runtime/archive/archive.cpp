@@ -25,8 +25,12 @@ void write_format_1(const Engine& engine, const Write& write) {
     files[extra_file(setting)] = text;
   }
   engine.with_program([&](const Program& program, const WeightStore& weights) {
+    TORCH_CHECK_VALUE(
+        program.is_script,
+        "stillrun: packed=False writes a TorchScript archive, and this model came from no script. Leave that "
+        "option out, and open the file with stillrun.load");
     const std::vector<Weight::Lease> leases = weights.lease_all();
-    save_module(write_out(program), write, files);
+    save_module(program.root, write, files);
   });
 }
 
@@ -81,12 +85,6 @@ void write_to(c10::function_ref<void(std::string_view)> sink, const Engine& engi
   });
 }
 
-std::string bytes_of(const Engine& engine, bool packed) {
-  std::string bytes;
-  write_to([&](std::string_view part) { bytes += part; }, engine, packed);
-  return bytes;
-}
-
 bool needs_format_2(const Engine& engine, const SaveOptions& options) {
   return options.packed || engine.weights().has_rounded_weights() || engine.options().precision != Precision::Float32;
 }
@@ -99,14 +97,14 @@ Archive read_programs(const std::shared_ptr<Input>& input, const LoadOptions& op
   const std::string version = reading(*input, kDamaged, [&] {
     std::string stated = zip->has(kVersionRecord) ? zip->text(kVersionRecord) : "1";
     for (const std::string& record : zip->records()) {
-      if (stated == kPackedVersion ? options.verify || !is_weight(record) : zip->has_checksum(record)) {
+      if (stated == kPackedVersion ? !is_weight(record) : zip->has_checksum(record)) {
         zip->verify_checksum(record);
       }
     }
     return stated;
   });
   if (version == kPackedVersion) {
-    return reading(*input, kDamaged, [&] { return read_packed(*zip, options.mmap); });
+    return reading(*input, kDamaged, [&] { return read_packed(*zip, options); });
   }
   TORCH_CHECK(version == "1", "stillrun: cannot load ", input->name(), ": it has format version ", version,
               ", and this release reads versions 1 and 2. Upgrade stillrun");
@@ -121,11 +119,9 @@ Archive read_archive(const std::shared_ptr<Input>& input, const LoadOptions& opt
 }
 
 std::string archive_bytes(const Engine& engine, const SaveOptions& options) {
-  return bytes_of(engine, needs_format_2(engine, options));
-}
-
-std::string unpacked_bytes(const Engine& engine) {
-  return bytes_of(engine, /*packed=*/false);
+  std::string bytes;
+  write_to([&](std::string_view part) { bytes += part; }, engine, needs_format_2(engine, options));
+  return bytes;
 }
 
 void write_archive(const Engine& engine, const std::filesystem::path& path, const SaveOptions& options) {

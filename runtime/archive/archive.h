@@ -2,7 +2,7 @@
 
 // Saved models. Both formats are PyTorch's zip container, with the format's number in `extra/stillrun.version`.
 //
-// Format 1 is TorchScript's archive of the program, with its current state, and a record `extra/stillrun.NAME` for each
+// Format 1 is TorchScript's archive of a script, with its current state, and a record `extra/stillrun.NAME` for each
 // option. packed.h describes format 2.
 
 #include <span>
@@ -38,9 +38,6 @@ Archive read_archive(const std::shared_ptr<Input>& input, const LoadOptions& opt
 Archive read_programs(const std::shared_ptr<Input>& input, const LoadOptions& options);
 
 std::string archive_bytes(const Engine& engine, const SaveOptions& options = {});
-
-/// Format 1, even for rounded weights, which it then holds at the size that they came in.
-std::string unpacked_bytes(const Engine& engine);
 
 /// Replaces the file in one step, once its new contents are on the disk.
 void write_archive(const Engine& engine, const std::filesystem::path& path, const SaveOptions& options);

@@ -9,12 +9,26 @@
 #include <random>
 
 namespace stillrun {
+namespace {
 
 namespace fs = std::filesystem;
 
-Draft::Draft(const fs::path& path) : path_(path) {
+/// The file that the path names, which need not exist. So a link stays a link.
+fs::path target_of(const fs::path& path) {
+  constexpr int kMostLinks = 40;  // As in Linux.
   std::error_code ignored;
-  target_ = fs::exists(path, ignored) ? fs::canonical(path) : fs::absolute(path, ignored);  // A link stays a link.
+  fs::path target = fs::absolute(path, ignored);
+  for (int links = 0; fs::is_symlink(target, ignored); ++links) {
+    TORCH_CHECK(links < kMostLinks, "stillrun: cannot write '", path.string(), "': ", c10::utils::str_error(ELOOP));
+    target = target.parent_path() / fs::read_symlink(target);
+  }
+  return target;
+}
+
+}  // namespace
+
+Draft::Draft(const fs::path& path) : path_(path), target_(target_of(path)) {
+  std::error_code ignored;
   TORCH_CHECK(!fs::exists(target_, ignored) || fs::is_regular_file(target_), "stillrun: cannot write '", path.string(),
               "': it is a directory or a device");
   hidden_ = target_.parent_path() / c10::str(".stillrun-", ::getpid(), "-", std::random_device()());
@@ -29,7 +43,10 @@ Draft::Draft(const fs::path& path) : path_(path) {
   }
   check(file_ >= 0);
   if (struct stat old{}; ::stat(target_.c_str(), &old) == 0) {
-    ::fchmod(file_, old.st_mode);  // Some file systems have no permissions to keep.
+    // Only root may give a file away, and some file systems have no owners or permissions to keep.
+    [[maybe_unused]] const bool keeps_group =
+        ::fchown(file_, old.st_uid, old.st_gid) == 0 || ::fchown(file_, -1, old.st_gid) == 0;
+    ::fchmod(file_, old.st_mode);
   }
 }
 
@@ -52,6 +69,10 @@ void Draft::commit() {
   check(::access(hidden_.c_str(), F_OK) == 0 ||
         ::linkat(AT_FDCWD, self.c_str(), AT_FDCWD, hidden_.c_str(), AT_SYMLINK_FOLLOW) == 0);
   check(::rename(hidden_.c_str(), target_.c_str()) == 0);
+  if (const int folder = ::open(target_.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC); folder >= 0) {
+    ::fsync(folder);  // Or a loss of power could bring the old file back.
+    ::close(folder);
+  }
 }
 
 void Draft::check(bool done) const {

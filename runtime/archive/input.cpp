@@ -2,7 +2,6 @@
 
 #include <c10/util/error.h>
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -20,7 +19,7 @@ std::shared_ptr<Input> Input::of_bytes(std::string bytes, std::string name) {
 std::shared_ptr<Input> Input::of_file(const std::filesystem::path& path) {
   std::shared_ptr<Input> input(new Input("'" + path.string() + "'"));
   input->file_ = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  struct stat status {};
+  struct stat& status = input->status_;
   TORCH_CHECK(input->file_ >= 0 && ::fstat(input->file_, &status) == 0, "stillrun: cannot open ", input->name_, ": ",
               c10::utils::str_error(errno));
   TORCH_CHECK(!S_ISDIR(status.st_mode), "stillrun: cannot open ", input->name_, ": it is a directory");
@@ -51,17 +50,10 @@ size_t Input::read(uint64_t offset, void* out, size_t count, const char* /*what*
 }
 
 c10::Storage Input::map(uint64_t offset, size_t count) {
-  if (file_ < 0) {
-    return {};
-  }
   if (!mapping_) {
-    // Writable, since ATen has no tensor that is not. A write would reach no file and no other process.
-    void* start = ::mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file_, 0);
-    TORCH_CHECK_WITH(OutOfMemoryError, start != MAP_FAILED || errno != ENOMEM, "It cannot be mapped");
-    TORCH_CHECK(start != MAP_FAILED, "it cannot be mapped, so load it with mmap off: ", c10::utils::str_error(errno));
-    mapping_.reset(static_cast<std::byte*>(start), [size = size_](std::byte* data) { ::munmap(data, size); });
+    mapping_ = file_ < 0 ? nullptr : Mapping::of(file_, status_, name_);
   }
-  return borrow_storage(mapping_.get() + offset, count, mapping_);
+  return *mapping_ ? borrow_storage((*mapping_)->data() + offset, count, *mapping_) : c10::Storage();
 }
 
 }  // namespace stillrun

@@ -5,6 +5,9 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
+
+#include "runtime/support/mapping.h"
 
 namespace stillrun {
 
@@ -25,7 +28,8 @@ class Input : public caffe2::serialize::ReadAdapterInterface {
   /// Gives the count of bytes read, which is less at the end or after a fault.
   size_t read(uint64_t offset, void* out, size_t count, const char* what) const override;
 
-  /// A part that lies within the input, in pages that all readers of the file share. Null if the input is no file.
+  /// A part that lies within the input, in pages that all readers of the file share. Null if the input is no file,
+  /// or one whose pages cannot be kept from changing.
   c10::Storage map(uint64_t offset, size_t count);
 
  private:
@@ -34,7 +38,8 @@ class Input : public caffe2::serialize::ReadAdapterInterface {
   std::string name_, bytes_;
   int file_ = -1;
   size_t size_ = 0;
-  std::shared_ptr<std::byte> mapping_;
+  struct stat status_ {};
+  std::optional<std::shared_ptr<Mapping>> mapping_;  // Once it has been tried.
 };
 
 }  // namespace stillrun

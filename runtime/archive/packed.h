@@ -10,9 +10,11 @@
 //     tensor "Float" 1 0 (768, 768) (768, 1)      its dtype, weight, offset, sizes and strides
 //     program "main" text ("debug" = "False")     the name, form and options of `programs/0`
 //
-// A program in the form `text` is as runtime/program/text.h has it. A `script` is a TorchScript archive, in which each
-// dense tensor is a scalar that holds a tensor's number. A `whole_script` holds its own tensors, since its objects have
-// code that reads them as they load, or its code holds weights that must be rounded again.
+// A program in the form `text` is as runtime/program/text.h has it. If it has attributes that have no text, such as
+// sparse tensors, `programs/0.objects` is a TorchScript archive of a module that holds those. A `script` is a
+// TorchScript archive, in which each dense tensor is a scalar that holds a tensor's number. A `whole_script` holds its
+// own tensors, since its objects have code that reads them as they load, or its code holds weights that must be rounded
+// again.
 
 #include <bit>
 
@@ -38,6 +40,10 @@ inline std::string program_record(size_t program) {
   return c10::str("programs/", program);
 }
 
+inline std::string objects_record(size_t program) {
+  return program_record(program) + ".objects";
+}
+
 /// The numbers of a `Placement`, in the manifest's order.
 template <class Part>
 auto fields_of(Part& part) {
@@ -57,7 +63,7 @@ using Write = std::function<size_t(const void*, size_t)>;
 
 void write_packed(const std::map<std::string, const Engine*>& programs, const Write& write);
 
-/// The checksums are the caller's to check.
-Archive read_packed(Zip& zip, bool maps);
+/// The checksums of all but the weights are the caller's to check.
+Archive read_packed(Zip& zip, const LoadOptions& options);
 
 }  // namespace stillrun

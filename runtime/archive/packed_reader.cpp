@@ -31,11 +31,15 @@ bool lies_within(const Placement& part, int64_t bytes) {
 
 class Reader {
  public:
-  Reader(Zip& zip, bool maps) : zip_(zip), maps_(maps), manifest_(zip.text(kManifestRecord)), tokens_(manifest_) {}
+  Reader(Zip& zip, const LoadOptions& options)
+      : zip_(zip), options_(options), manifest_(zip.text(kManifestRecord)), tokens_(manifest_) {}
 
   Archive read() {
     while (tokens_.take("weight")) {
       offer_weight(archive_.weights.emplace_back(read_weight()));
+    }
+    if (options_.verify) {
+      zip_.verify_storages();
     }
     while (tokens_.take("tensor")) {
       tensors_.push_back(read_tensor());
@@ -117,11 +121,11 @@ class Reader {
       const auto [part, encoding] = read_part(bytes);
       const std::string record = weight_record(number, parts.size());
       check(parts.insert(part).second, "a weight has the same panels twice");
-      panels[part] = {encoding,
-                      zip_.storage(record, kernels::PanelParts(part.layout, encoding).floats * sizeof(float), maps_)};
+      panels[part] = {encoding, zip_.storage(record, kernels::PanelParts(part.layout, encoding).floats * sizeof(float),
+                                             options_.mmap)};
     });
     if (parts.empty()) {
-      return std::make_shared<Weight>(zip_.storage(weight_record(number), bytes, maps_));
+      return std::make_shared<Weight>(zip_.storage(weight_record(number), bytes, options_.mmap));
     }
     check(cover(parts, bytes), "panels leave a part of their weight out");
     return std::make_shared<Weight>(hollow_storage(bytes), std::move(panels));
@@ -169,7 +173,10 @@ class Reader {
 
   Program decode(std::string_view form, std::string content) {
     if (form == "text") {
-      return parse_program(content, tensors_);
+      const std::string record = objects_record(archive_.programs.size());
+      return parse_program(
+          content, tensors_,
+          zip_.has(record) ? load_module(Input::of_bytes(zip_.text(record), "a script")) : ObjectPtr());
     }
     check(form == "script" || form == "whole_script", "expected the form of a program");
     const ObjectPtr module = load_module(Input::of_bytes(std::move(content), "a script"));
@@ -183,7 +190,7 @@ class Reader {
   }
 
   Zip& zip_;
-  bool maps_;
+  LoadOptions options_;
   std::string manifest_;
   Tokens tokens_;
   std::vector<at::Tensor> tensors_;
@@ -192,8 +199,8 @@ class Reader {
 
 }  // namespace
 
-Archive read_packed(Zip& zip, bool maps) {
-  return Reader(zip, maps).read();
+Archive read_packed(Zip& zip, const LoadOptions& options) {
+  return Reader(zip, options).read();
 }
 
 }  // namespace stillrun

@@ -81,11 +81,19 @@ class Writer {
 
   /// Gives the form and the content, and appends to `tensors_` those that the content refers to.
   std::pair<const char*, std::string> encode(const Program& program, const WeightStore& store) {
-    if (has_text_form(program)) {
+    if (!program.is_script) {
+      if (const std::vector<size_t> slots = slots_without_text(program); !slots.empty()) {
+        const std::vector<Weight::Lease> leases = store.lease_all();
+        add_record(objects_record(program_count_), script_bytes(module_holding(*program.root, slots)));
+      }
       return {"text", to_text(program, tensors_)};
     }
-    const ObjectPtr module = write_out(program);
+    const ObjectPtr& module = program.root;
     if (has_code_to_pickle(module) || has_rounded_literal(program, store)) {
+      TORCH_CHECK_VALUE(
+          !program.has_own_rounding,
+          "stillrun: a script that is frozen or has a __getstate__ is rounded again as it loads, and so would "
+          "lose its calibration and keep_float. Compile the module as it was before that");
       const std::vector<Weight::Lease> leases = store.lease_all();
       return {"whole_script", script_bytes(module)};
     }

@@ -1,11 +1,12 @@
 #include "runtime/archive/zip.h"
 
+#include <ATen/Parallel.h>
 #include <c10/core/alignment.h>
-#include <caffe2/serialize/crc_alt.h>
 
 #include <cstring>
 
 #include "ops/tensor/header.h"
+#include "runtime/support/checksum.h"
 
 namespace stillrun {
 namespace {
@@ -67,15 +68,29 @@ std::vector<std::string> Zip::records() const {
 }
 
 void Zip::verify_checksum(const std::string& record) {
-  uint32_t checksum = 0;
+  uint32_t sum = 0;
   if (const size_t size = size_of(record); size > 0) {
     std::vector<char> chunk(std::min<size_t>(size, 256 << 10));
     auto chunks = reader_.createChunkReaderIter(record, size, chunk.size());
     while (const size_t bytes = chunks.next(chunk.data())) {
-      checksum = crc32_fast(chunk.data(), bytes, checksum);
+      sum = checksum(chunk.data(), bytes, sum);
     }
   }
-  TORCH_CHECK(checksum == entry(record).checksum, "the checksum of its record ", record, " is wrong");
+  check_sum(record, sum);
+}
+
+void Zip::verify_storages() const {
+  std::atomic<size_t> next = 0;
+  at::parallel_for(0, at::get_num_threads(), 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+    for (size_t i = next++; i < storages_.size(); i = next++) {
+      const auto& [record, storage] = storages_[i];
+      check_sum(record, checksum(storage.data(), storage.nbytes()));
+    }
+  });
+}
+
+void Zip::check_sum(const std::string& record, uint32_t sum) const {
+  TORCH_CHECK(sum == entry(record).checksum, "the checksum of its record ", record, " is wrong");
 }
 
 std::string Zip::text(const std::string& record) {
@@ -90,14 +105,14 @@ c10::Storage Zip::storage(const std::string& record, size_t bytes, bool maps) {
     const size_t offset = reader_.getRecordOffset(record);
     TORCH_CHECK(offset <= input_->size() - bytes, "its record ", record, " lies past its end");
     if (c10::Storage mapped = offset % c10::gAlignment == 0 ? input_->map(offset, bytes) : c10::Storage()) {
-      return mapped;
+      return storages_.emplace_back(record, mapped).second;
     }
   }
   c10::Storage copy = allocate_storage(bytes);
   if (bytes > 0) {
     reader_.getRecord(record, copy.mutable_data(), bytes);
   }
-  return copy;
+  return storages_.emplace_back(record, copy).second;
 }
 
 const Zip::Entry& Zip::entry(const std::string& record) const {

@@ -25,6 +25,9 @@ class Zip {
   /// Throws unless the record has that size. It is copied without `maps`, or if another tool compressed or moved it.
   c10::Storage storage(const std::string& record, size_t bytes, bool maps);
 
+  /// Checks the very bytes that `storage` has given, which the file may no longer have.
+  void verify_storages() const;
+
  private:
   struct Entry {
     uint32_t checksum;
@@ -32,11 +35,13 @@ class Zip {
   };
 
   const Entry& entry(const std::string& record) const;
+  void check_sum(const std::string& record, uint32_t sum) const;
   size_t size_of(const std::string& record);
 
   std::shared_ptr<Input> input_;
   caffe2::serialize::PyTorchStreamReader reader_;
   std::map<std::string, Entry> entries_;
+  std::vector<std::pair<std::string, c10::Storage>> storages_;
 };
 
 }  // namespace stillrun

@@ -45,8 +45,8 @@ void check_some_method_runs(std::span<const Graph> methods) {
 
 }  // namespace
 
-Engine::Engine(const Program& source, const Options& options, Quiet /*quiet*/)
-    : options_(options), weights_(std::make_shared<WeightStore>()) {
+Engine::Engine(const Program& source, const Options& options, Runs runs)
+    : options_(options), runs_(runs), weights_(std::make_shared<WeightStore>()) {
   options_.precision = source.precision;
   TORCH_CHECK_VALUE(options.linear != Linear::Blas || source.precision == Precision::Float32,
                     "stillrun: linear='blas' needs the weights as they came, and cannot go with a precision");
@@ -61,16 +61,23 @@ Engine::Engine(const Program& source, const Options& options, Quiet /*quiet*/)
     trains_ = trains_ || behaves_as_in_training(graph);
     Code code = flatten(graph);
     weights_->add(code, /*packs=*/options.linear != Linear::Blas);
-    methods_.push_back({graph.schema, std::make_shared<Executor>(std::move(code), options, weights_),
+    methods_.push_back({graph.schema,
+                        std::make_shared<Executor>(std::move(code), options, weights_, runs == Runs::Plans),
                         optimized.edited[methods_.size()]});
   }
-  weights_->settle();
+  if (runs == Runs::Plans) {
+    weights_->settle();
+  }
+}
+
+std::shared_ptr<Engine> Engine::on_aten(const Program& source, const Options& options) {
+  return std::shared_ptr<Engine>(new Engine(source, options, Runs::Aten));
 }
 
 Engine::Engine(const Program& source, const Options& options) : Engine(source, options, std::span<const QuantSpec>()) {}
 
 Engine::Engine(const Program& source, const Options& options, std::span<const QuantSpec> specs)
-    : Engine(quantize(source, options.precision, specs).program, options, Quiet()) {
+    : Engine(quantize(source, options.precision, specs).program, options, Runs::Plans) {
   if (trains_) {
     TORCH_WARN(
         "stillrun: the model is in training mode, so dropout is random and batch norm uses each batch's statistics. "
@@ -123,7 +130,9 @@ c10::IValue Engine::run(const Method& method, std::span<c10::IValue> arguments, 
     turn.emplace(state_lock_);
   }
   const InferenceModes modes;
-  return method.executor->run(arguments, interrupts);
+  c10::IValue result = method.executor->run(arguments, interrupts);
+  weights_->check_files();
+  return result;
 }
 
 Report Engine::report(const Method& method, std::span<const c10::IValue> arguments, bool timed,
@@ -162,11 +171,12 @@ void Engine::with_program(c10::function_ref<void(const Program&, const WeightSto
   const std::unique_lock turn = state_lock_.take();
   const OwnModes modes;
   visit(program_, *weights_);
+  weights_->check_files();
 }
 
 std::shared_ptr<Engine> Engine::clone() const {
   const std::unique_lock turn = state_lock_.take();
-  return std::shared_ptr<Engine>(new Engine(program_, options_, Quiet()));
+  return std::shared_ptr<Engine>(new Engine(program_, options_, runs_));
 }
 
 Stats Engine::stats() const {

@@ -30,6 +30,10 @@ class Engine {
   Engine(const Program& source, const Options& options, std::span<const QuantSpec> specs);
   Engine(const Program& source, const Options& options);
 
+  /// The reference for an engine of that program: it runs each operator on ATen, and packs and rounds nothing. It reads
+  /// the weights of `source` where they lie, so those must not change.
+  static std::shared_ptr<Engine> on_aten(const Program& source, const Options& options);
+
   const Options& options() const { return options_; }
   const WeightStore& weights() const { return *weights_; }
   bool writes_state() const { return writes_state_; }
@@ -65,10 +69,13 @@ class Engine {
   void trim() const;
 
  private:
-  struct Quiet {};
-  Engine(const Program& source, const Options& options, Quiet);
+  enum class Runs : uint8_t { Plans, Aten };
+
+  /// It neither rounds nor warns.
+  Engine(const Program& source, const Options& options, Runs runs);
 
   Options options_;
+  Runs runs_;
   std::shared_ptr<WeightStore> weights_;
   Program program_;
   std::vector<Method> methods_;

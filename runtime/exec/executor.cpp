@@ -6,6 +6,7 @@
 #include "runtime/exec/recorder.h"
 #include "runtime/exec/stopwatch.h"
 #include "runtime/plan/planner.h"
+#include "runtime/program/unwinding.h"
 #include "runtime/support/modes.h"
 
 namespace stillrun {
@@ -80,9 +81,15 @@ c10::IValue Executor::run(std::span<c10::IValue> arguments, Interrupts& interrup
   for (size_t i = 0; i < arguments.size(); ++i) {
     frame->set(code_.parameters[i], std::move(arguments[i]));
   }
-  const bool plans = !caller_intercepts_operators();
-  for (Position position = 0; position < code_.end();) {
-    position = plans ? run_segment(call, position) : interpret(call, position, "the caller intercepts operators");
+  const bool plans = makes_plans_ && !caller_intercepts_operators();
+  const Unwinding blocks;
+  try {
+    for (Position position = 0; position < code_.end();) {
+      position = plans ? run_segment(call, position) : interpret(call, position, "the caller intercepts operators");
+    }
+  } catch (...) {
+    blocks.unwind();
+    throw;
   }
   return (*frame)[code_.result];
 }

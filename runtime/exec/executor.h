@@ -12,9 +12,10 @@ class Recorder;
 /// Runs one method, from any number of threads: a plan, then the instruction at which it was cut, and so on.
 class Executor {
  public:
-  Executor(Code code, const Options& options, std::shared_ptr<WeightStore> weights)
+  Executor(Code code, const Options& options, std::shared_ptr<WeightStore> weights, bool makes_plans)
       : code_(std::move(code)),
         options_(options),
+        makes_plans_(makes_plans),
         weights_(std::move(weights)),
         interpreter_(code_, *weights_),
         plans_(options.max_plans, options.max_plan_bytes),
@@ -48,6 +49,7 @@ class Executor {
 
   Code code_;
   Options options_;
+  bool makes_plans_;
   std::shared_ptr<WeightStore> weights_;
   Interpreter interpreter_;
   PlanCache plans_;

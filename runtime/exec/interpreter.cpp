@@ -39,17 +39,22 @@ void call(const Instruction& instruction, Frame& frame) {
 
 Position Interpreter::run(Frame& frame, Position position) {
   const Instruction& instruction = code_.instructions[position];
-  if (!has_run_[position].load(std::memory_order_acquire)) {
-    for (const ValueId id : instruction.inputs) {
-      weights_.keep(code_.registers[id].constant.value_or(c10::IValue()));
-    }
-    has_run_[position].store(true, std::memory_order_release);
-  }
-
   ops::Stack& stack = frame.stack;
   for (const ValueId id : instruction.inputs) {
     stack.push_back(frame[id]);
   }
+  std::vector<Weight::Lease> leases;
+  if (!has_run_[position].load(std::memory_order_acquire)) {
+    if (instruction.op && instruction.op->packs && has_empty_tensor(stack)) {
+      leases = weights_.lease(stack);  // An empty batch is no reason to hold its weights unpacked from now on.
+    } else {
+      for (const ValueId id : instruction.inputs) {
+        weights_.keep(code_.registers[id].constant.value_or(c10::IValue()));
+      }
+      has_run_[position].store(true, std::memory_order_release);
+    }
+  }
+
   Position next = position + 1;
   switch (instruction.kind) {
     case Instruction::Kind::Call:

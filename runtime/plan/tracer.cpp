@@ -218,6 +218,9 @@ bool Tracer::apply(const Instruction& instruction, ops::Stack& stack) {
   if (!op.has_static_shapes) {
     op.rule(call);
   } else if (std::optional<std::string> reason = builder_.attempt([&] { op.rule(call); })) {
+    if (op.packs && has_empty_tensor(stack)) {
+      return decline(ops::kEmpty);  // A step of ATen's would keep the weights unpacked.
+    }
     keep_weights(/*even_packed=*/true);
     call.results.clear();
     ops::call_within_plan(call, reason->substr(0, reason->find('\n')));

@@ -48,4 +48,12 @@ void for_each_tensor(const c10::IValue& value, const Visit& visit) {
   for_each_child(value, [&](const c10::IValue& child) { for_each_tensor(child, visit); });
 }
 
+inline bool has_empty_tensor(c10::ArrayRef<c10::IValue> values) {
+  bool found = false;
+  for (const c10::IValue& value : values) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) { found = found || tensor.numel() == 0; });
+  }
+  return found;
+}
+
 }  // namespace stillrun

@@ -1,3 +1,5 @@
+#include <ATen/core/class_type.h>
+
 #include "runtime/program/builder.h"
 #include "runtime/program/text.h"
 #include "runtime/program/tokens.h"
@@ -42,11 +44,13 @@ class Parser {
  public:
   Parser(std::string_view text, c10::ArrayRef<at::Tensor> tensors) : tokens_(text), tensors_(tensors) {}
 
-  Program read() {
-    while (tokens_.take("attribute")) {
+  Program read(const ObjectPtr& objects) {
+    while (tokens_.peek() == "attribute" || tokens_.peek() == "object") {
+      const bool has_text = tokens_.word() == "attribute";
       const std::string name = tokens_.string();
-      const c10::TypePtr type = read_type(tokens_);
-      builder_.add_attribute(name, type, read_literal(type));
+      check(has_text || (objects && objects->type()->hasAttribute(name)), "there is no such object");
+      const c10::TypePtr type = has_text ? read_type(tokens_) : objects->type()->getAttribute(name);
+      builder_.add_attribute(name, type, has_text ? read_literal(type) : objects->getAttr(name));
     }
     tokens_.expect("method");
     check(tokens_.string() == "forward", "expected the method forward");
@@ -189,8 +193,8 @@ class Parser {
 
 }  // namespace
 
-Program parse_program(std::string_view text, c10::ArrayRef<at::Tensor> tensors) {
-  return Parser(text, tensors).read();
+Program parse_program(std::string_view text, c10::ArrayRef<at::Tensor> tensors, const ObjectPtr& objects) {
+  return Parser(text, tensors).read(objects);
 }
 
 c10::TypePtr parse_type(std::string_view text) {

@@ -5,6 +5,8 @@
 
 #include <cmath>
 
+#include "stillrun/errors.h"
+
 namespace stillrun {
 namespace {
 
@@ -192,6 +194,18 @@ TypedOperator on_container(const std::string& name, const Overload& overload) {
   return planned(std::move(primitive));
 }
 
+/// The stack holds the message and the class.
+void raise_exception(const Stack& stack) {
+  const std::string &message = stack[0].toStringRef(), &kind = stack[1].toStringRef();
+  if (kind == "stillrun.GuardError") {
+    throw GuardError(message);
+  }
+  if (kind == "stillrun.DataGuardError") {
+    throw DataGuardError(message);
+  }
+  raise_in_python(kind, message);
+}
+
 void get_from_list(Stack& stack) {
   const c10::ArrayRef<c10::IValue> items = stack[0].toListRef();
   const Int index = stack[1].toInt();
@@ -276,8 +290,7 @@ std::optional<TypedOperator> find_primitive(const std::string& name, const Types
     return described(name, {inputs, {text}, [](Stack& stack) { stack = {c10::str(stack[0])}; }});
   }
   if (name == "prim::RaiseException" && are_equal(inputs, {text, text})) {
-    const auto raise = [](Stack& stack) { raise_in_python(stack[1].toStringRef(), stack[0].toStringRef()); };
-    TypedOperator primitive = described(name, {inputs, {}, raise});
+    TypedOperator primitive = described(name, {inputs, {}, raise_exception});
     primitive.op.pure = false;
     return primitive;
   }

@@ -35,8 +35,13 @@ class Printer {
 
   void print_attributes(const c10::ivalue::Object& root) {
     for (size_t slot = 0; slot < root.slots().size(); ++slot) {
-      out_ << "attribute " << std::quoted(root.type()->getAttributeName(slot)) << ' ';
-      print_typed(root.type()->getAttribute(slot), root.getSlot(slot));
+      const std::string& name = root.type()->getAttributeName(slot);
+      if (can_print(root.getSlot(slot))) {
+        out_ << "attribute " << std::quoted(name) << ' ';
+        print_typed(root.type()->getAttribute(slot), root.getSlot(slot));
+      } else {
+        out_ << "object " << std::quoted(name) << '\n';
+      }
     }
   }
 
@@ -145,8 +150,14 @@ class Printer {
 
 }  // namespace
 
-bool has_text_form(const Program& program) {
-  return !program.is_script && std::ranges::all_of(program.root->slots(), can_print);
+std::vector<size_t> slots_without_text(const Program& program) {
+  std::vector<size_t> slots;
+  for (size_t slot = 0; slot < program.root->slots().size(); ++slot) {
+    if (!can_print(program.root->getSlot(slot))) {
+      slots.push_back(slot);
+    }
+  }
+  return slots;
 }
 
 std::string to_text(const Program& program, std::vector<at::Tensor>& tensors) {

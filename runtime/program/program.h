@@ -11,6 +11,7 @@ struct Program {
   std::vector<Graph> methods;
   bool is_script = false;  ///< The root is a TorchScript module, and the methods were imported from that.
   Precision precision = Precision::Float32;  ///< To which its weights have been rounded.
+  bool has_own_rounding = false;             ///< That precision alone would round them in another way.
 };
 
 /// Throws unless each value is defined once and used only where it is in scope, and each node has its kind's form.

@@ -18,15 +18,15 @@
 
 namespace stillrun {
 
-/// Whether the text of the program reads back. That of a script, or of one that holds an object, is only for people.
-bool has_text_form(const Program& program);
+/// The attributes, such as sparse tensors and custom objects, that stand in the text as `object "name"`.
+std::vector<size_t> slots_without_text(const Program& program);
 
-/// A tensor stands as its place in `tensors`, to which it is appended.
+/// A tensor stands as its place in `tensors`, to which it is appended. The text of a script is only for people.
 std::string to_text(const Program& program, std::vector<at::Tensor>& tensors);
 std::string to_text(const Graph& graph);
 
-/// Throws for any text that is no valid program.
-Program parse_program(std::string_view text, c10::ArrayRef<at::Tensor> tensors);
+/// Throws for any text that is no valid program. `objects` has the attributes that have no text.
+Program parse_program(std::string_view text, c10::ArrayRef<at::Tensor> tensors, const ObjectPtr& objects = {});
 
 /// As Python's annotations spell it: "Dict[str, List[Tensor]]".
 c10::TypePtr parse_type(std::string_view text);

@@ -9,7 +9,7 @@ namespace {
 [[noreturn]] void refuse() {
   TORCH_CHECK_NOT_IMPLEMENTED(false,
                               "this build of stillrun has no TorchScript, so it reads and writes only exported models "
-                              "in format 2. Compile the model with example inputs, and save it with packed=True");
+                              "in format 2. Compile the model with example inputs");
 }
 
 }  // namespace
@@ -18,7 +18,7 @@ Program import_script(const ObjectPtr& /*module*/) {
   refuse();
 }
 
-ObjectPtr write_out(const Program& /*program*/) {
+ObjectPtr module_holding(const c10::ivalue::Object& /*root*/, std::span<const size_t> /*slots*/) {
   refuse();
 }
 

@@ -22,7 +22,12 @@ bool enters_autocast(jit::Block* block) {
   });
 }
 
-/// `with` calls two methods of its object.
+/// PyTorch's own set modes of the thread, which a call restores anyway.
+bool needs_unwinding(const jit::Value* manager) {
+  return !manager->type()->str().starts_with("__torch__.torch.");
+}
+
+/// `with` calls two methods of its object. In between, an error must call the second too.
 void expand_with(jit::Block* block) {
   for (auto it = block->nodes().begin(); it != block->nodes().end(); ++it) {
     std::ranges::for_each(it->blocks(), expand_with);
@@ -37,6 +42,10 @@ void expand_with(jit::Block* block) {
       call->addInput(graph.insertConstant(c10::IValue()));
     }
     it->output()->replaceAllUsesWith(graph.insertNode(call)->output()->setType(it->output()->type()));
+    if (needs_unwinding(it->input(0))) {
+      jit::Node* mark = graph.create(it->kind() == prim::Enter ? entered_mark() : leaving_mark(), {it->input(0)}, 0);
+      it->kind() == prim::Enter ? mark->insertAfter(call) : mark->insertBefore(call);
+    }
     it.destroyCurrent();
   }
 }

@@ -1,15 +1,16 @@
 // Makes modules of functions and of compiled models.
 
-#include "runtime/torchscript/modules.h"
-
+#include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/passes/inliner.h>
 
 #include "runtime/torchscript/torchscript.h"
 
 namespace stillrun {
+namespace {
 
 namespace jit = torch::jit;
 
+/// The graph takes `self` first, which the schema leaves out.
 void add_method(const jit::Module& module, const std::shared_ptr<jit::Graph>& graph,
                 const c10::FunctionSchema& schema) {
   std::vector<c10::Argument> arguments = schema.arguments();
@@ -24,6 +25,16 @@ jit::Module empty_module(const std::string& name) {
   jit::Module module(name);
   module.register_attribute("training", c10::BoolType::get(), false);
   return module;
+}
+
+}  // namespace
+
+ObjectPtr module_holding(const c10::ivalue::Object& root, std::span<const size_t> slots) {
+  jit::Module module = empty_module("Objects");
+  for (const size_t slot : slots) {
+    module.register_attribute(root.type()->getAttributeName(slot), root.type()->getAttribute(slot), root.getSlot(slot));
+  }
+  return module._ivalue();
 }
 
 ObjectPtr object_of(const jit::Module& module) {

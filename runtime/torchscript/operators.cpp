@@ -2,10 +2,13 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/jit/ir/ir.h>
+#include <torch/csrc/jit/python/update_graph_executor_opt.h>
+#include <torch/csrc/jit/runtime/graph_executor.h>
 #include <torch/csrc/jit/runtime/interpreter.h>
 #include <torch/csrc/jit/runtime/jit_exception.h>
 
 #include "runtime/program/graph.h"
+#include "runtime/program/unwinding.h"
 #include "runtime/support/private_generator.h"
 #include "runtime/torchscript/origin.h"
 
@@ -140,7 +143,24 @@ bool has_operator(const jit::Node* node) {
          node->kind() != c10::aten::wait && node->blocks().empty();
 }
 
+void note_entered(Stack& stack) {
+  Unwinding::enter([manager = jit::pop(stack)] {
+    const jit::GraphOptimizerEnabledGuard unoptimised(false);
+    manager.toObjectRef().type()->getMethod("__exit__")({manager, c10::IValue(), c10::IValue(), c10::IValue()});
+  });
+}
+
+void note_leaving(Stack& stack) {
+  stack.pop_back();
+  Unwinding::leave();
+}
+
 ops::Operator find_operator(jit::Node* node) {
+  if (node->kind() == entered_mark() || node->kind() == leaving_mark()) {
+    return {.name = node->kind(),
+            .run = node->kind() == entered_mark() ? note_entered : note_leaving,
+            .access = {{.written = true, .aliased = true}}};
+  }
   if (std::optional<ops::Operator> op = structural(node)) {
     return std::move(*op);
   }

@@ -16,4 +16,14 @@ ops::Operator operator_of(torch::jit::Node* node);
 /// Gives a future that holds its input, which has that type.
 ops::Operator completed_future_operator(const c10::TypePtr& type);
 
+// The kinds of node that mark the inside of a `with` block. Each takes the context manager.
+
+inline c10::Symbol entered_mark() {
+  return c10::Symbol::fromQualString("stillrun::entered");
+}
+
+inline c10::Symbol leaving_mark() {
+  return c10::Symbol::fromQualString("stillrun::leaving");
+}
+
 }  // namespace stillrun

@@ -14,7 +14,7 @@ void add_places(const torch::jit::SourceRange& given, std::vector<std::string>& 
   }
   torch::jit::Source& source = *range.source();
   if (source.filename().value_or("<string>") == "<string>") {
-    // In the file of an export, each line ends with its origin, as a comment.
+    // Where format 1 holds an export, each line ends with its origin, as a comment.
     const std::string line = source.get_line(source.lineno_for_offset(range.start())).str();
     if (const size_t comment = line.find("  # "); comment != std::string::npos) {
       places.push_back(line.substr(comment + 4, line.find('\n') - comment - 4));
@@ -50,10 +50,6 @@ std::string find_origin(const torch::jit::SourceRange& range, const torch::jit::
   }
   const auto own = std::ranges::find_if_not(places, is_inside_pytorch);
   return own != places.end() ? *own : places.empty() ? "" : places.front();
-}
-
-torch::jit::SourceRange range_of(const std::string& origin) {
-  return {std::make_shared<torch::jit::Source>("call  # " + origin + "\n", "<string>"), 0, 1};
 }
 
 }  // namespace stillrun

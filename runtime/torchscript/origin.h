@@ -10,7 +10,4 @@ namespace stillrun {
 /// layers counts only if there is no other. `callers` is null unless the node was inlined.
 std::string find_origin(const torch::jit::SourceRange& range, const torch::jit::InlinedCallStackPtr& callers);
 
-/// A range in which `find_origin` finds that origin, also once it has been saved and loaded.
-torch::jit::SourceRange range_of(const std::string& origin);
-
 }  // namespace stillrun

@@ -18,8 +18,8 @@ namespace stillrun {
 /// A graph for each public method, with all calls inlined and forks run on the spot, as in eager.
 Program import_script(const ObjectPtr& module);
 
-/// The program as a module, which shares its tensors.
-ObjectPtr write_out(const Program& program);
+/// A module with no method, and with those attributes of `root`.
+ObjectPtr module_holding(const c10::ivalue::Object& root, std::span<const size_t> slots);
 
 ObjectPtr object_of(const torch::jit::Module& module);
 ObjectPtr module_calling(torch::jit::Function& function);

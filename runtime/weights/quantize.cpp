@@ -153,6 +153,7 @@ QuantizedProgram quantize(const Program& source, Precision precision, std::span<
   }));
   result.program = copy_program(source, copy, copy);
   result.program.precision = precision;
+  result.program.has_own_rounding = !specs.empty();
   return result;
 }
 

@@ -5,6 +5,7 @@
 #include "ops/tensor/decline.h"
 #include "ops/tensor/header.h"
 #include "runtime/program/nesting.h"
+#include "runtime/support/mapping.h"
 #include "runtime/weights/sharing.h"
 
 namespace stillrun {
@@ -23,8 +24,9 @@ bool only_asks(const ops::Operator& op) {
 c10::Storage WeightStore::add(const c10::Storage& source) {
   std::shared_ptr<Weight> weight = find_offered_weight(source);
   if (!weight) {
-    const auto borrower = std::make_shared<Weight>(
-        borrow_storage(source.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get(), source.nbytes()));
+    const auto borrower =
+        std::make_shared<Weight>(borrow_storage(source.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get(),
+                                                source.nbytes(), std::make_shared<c10::Storage>(source)));
     weight = borrowed_.try_emplace(source.unsafeGetStorageImpl(), source, borrower).first->second.second;
   }
   entries_[weight->storage().unsafeGetStorageImpl()].weight = weight;
@@ -34,9 +36,8 @@ c10::Storage WeightStore::add(const c10::Storage& source) {
 void WeightStore::settle() {
   for (const auto& [storage, entry] : entries_) {
     for (const Placement& part : panels_of(entry.weight->storage())) {
-      narrowest_ = std::max(narrowest_, entry.weight->panels(part).encoding.format);
+      entry.weight->panels(part);
     }
-    has_rounded_weights_ = has_rounded_weights_ || entry.weight->is_rounded();
   }
   for (const auto& entry : borrowed_) {
     const auto& [source, weight] = entry.second;
@@ -70,6 +71,7 @@ void WeightStore::add(const Code& code, bool packs) {
     }
   }
   for (auto& [storage, entry] : entries_) {
+    has_rounded_weights_ = has_rounded_weights_ || entry.weight->is_rounded();
     if (!aliases_known_ && !entry.kept) {
       entry.is_read_plain = true;
       entry.kept = entry.weight->lease();
@@ -148,6 +150,16 @@ std::vector<std::pair<Placement, WeightStore::Role>> WeightStore::all_parts() co
   return all;
 }
 
+kernels::Format WeightStore::narrowest_format() const {
+  kernels::Format narrowest = kernels::Format::Float32;
+  for (const auto& [storage, entry] : entries_) {
+    for (const Placement& part : panels_of(entry.weight->storage())) {
+      narrowest = std::max(narrowest, entry.weight->encoding_of(part).format);
+    }
+  }
+  return narrowest;
+}
+
 void WeightStore::keep(const c10::IValue& value) {
   for_each_tensor(value, [&](const at::Tensor& tensor) {
     const auto found = tensor.has_storage() ? entries_.find(tensor.storage().unsafeGetStorageImpl()) : entries_.end();
@@ -168,16 +180,29 @@ std::vector<Weight::Lease> WeightStore::lease_all() const {
   return leases;
 }
 
-void WeightStore::evaluate(const ops::Operator& op, ops::Stack& stack) const {
+std::vector<Weight::Lease> WeightStore::lease(c10::ArrayRef<c10::IValue> values) const {
   std::vector<Weight::Lease> leases;
-  for (const c10::IValue& value : op.reads_no_data ? c10::ArrayRef<c10::IValue>() : stack) {
+  for (const c10::IValue& value : values) {
     for_each_tensor(value, [&](const at::Tensor& tensor) {
       if (const std::shared_ptr<Weight> weight = tensor.has_storage() ? find(tensor.storage()) : nullptr) {
         leases.push_back(weight->lease());
       }
     });
   }
+  return leases;
+}
+
+void WeightStore::evaluate(const ops::Operator& op, ops::Stack& stack) const {
+  const std::vector<Weight::Lease> leases = lease(op.reads_no_data ? c10::ArrayRef<c10::IValue>() : stack);
   ops::decline_if_refused([&] { op.run(stack); });
+}
+
+void WeightStore::check_files() const {
+  if (Mapping::some_file_is_lost()) [[unlikely]] {
+    for (const auto& [storage, entry] : entries_) {
+      Mapping::check_not_lost(entry.weight->address());
+    }
+  }
 }
 
 void WeightStore::trim() const {

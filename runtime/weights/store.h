@@ -39,13 +39,19 @@ class WeightStore {
   bool has_float_panels() const { return has_float_panels_; }
   bool has_rounded_weights() const { return has_rounded_weights_; }
   bool has_narrow_panels() const { return has_half_panels_ || has_rounded_weights_; }
-  kernels::Format narrowest_format() const { return narrowest_; }
+  kernels::Format narrowest_format() const;
 
   /// From now on, the elements of each weight in `value` can be read. Other tensors are ignored.
   void keep(const c10::IValue& value);
 
   /// Every weight can be read while these last.
   std::vector<Weight::Lease> lease_all() const;
+
+  /// The same for those among the values.
+  std::vector<Weight::Lease> lease(c10::ArrayRef<c10::IValue> values) const;
+
+  /// Throws if a weight was mapped from a file that has since been lost.
+  void check_files() const;
 
   /// The one evaluator of constants: runs the operator on the stack. Declines if the operator refuses its arguments.
   void evaluate(const ops::Operator& op, ops::Stack& stack) const;
@@ -74,7 +80,6 @@ class WeightStore {
   std::mutex mutex_;           // For `kept`.
   bool aliases_known_ = true;  // A sparse tensor or a custom class could hold any weight unseen.
   bool has_half_panels_ = false, has_float_panels_ = false, has_rounded_weights_ = false;
-  kernels::Format narrowest_ = kernels::Format::Float32;
 };
 
 }  // namespace stillrun

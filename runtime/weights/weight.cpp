@@ -143,6 +143,11 @@ size_t Weight::bytes() const {
   return total;
 }
 
+const void* Weight::address() const {
+  const std::scoped_lock lock(mutex_);
+  return is_covered_ ? panels_.begin()->second.bytes.data() : plain_.data();
+}
+
 const std::byte* Weight::plain_bytes() {
   if (is_covered_ && !plain_.data()) {
     plain_.set_data_ptr_noswap(c10::GetCPUAllocator()->allocate(plain_.nbytes()));

@@ -71,6 +71,9 @@ class Weight : public std::enable_shared_from_this<Weight> {
 
   size_t bytes() const;
 
+  /// Of the form that it came in, if that was panels, and else of some form.
+  const void* address() const;
+
  private:
   // These need the mutex.
   const std::byte* plain_bytes();

@@ -3,10 +3,12 @@
 from importlib.metadata import version as _version
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from stillrun._compat import choose_build  # noqa: F401  It must run before the extension loads.
+
+# isort: split
 from stillrun._accelerate import accelerate, refresh, restore, status
 from stillrun._accelerate.report import Status
 from stillrun._C import Block, Report, Step
-from stillrun._compat import choose_build  # noqa: F401  It must run before the extension loads.
 from stillrun._compile import compile, load
 from stillrun._model import Model, Stats
 from stillrun._verify.check import check

@@ -1,5 +1,9 @@
 #include "ops/kernels/quantized/activation_format.h"
 
+#include <cmath>
+#include <limits>
+#include <utility>
+
 #include "ops/kernels/integers.h"
 
 namespace stillrun::kernels {
@@ -48,6 +52,24 @@ std::optional<ActivationFormat> ActivationFormat::of(const PanelLayout& layout, 
     format.factors.assign(packed + parts.factors, packed + parts.floats);
   }
   return format;
+}
+
+bool ActivationFormat::widen(std::span<Clipping> clipping, QuantParams* scales, int64_t elements) const {
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  bool any = false;
+  for (size_t sample = 0; sample < clipping.size(); ++sample) {
+    const Clipping lost = std::exchange(clipping[sample], {});
+    QuantParams& scale = scales[sample];
+    // The mean square of rounding is a twelfth of a step.
+    if (lost.squares > static_cast<uint64_t>(elements / 4) && !std::isnan(scale.scale)) {
+      const auto zero = static_cast<float>(scale.zero);
+      const float low = -std::min(zero + lost.below, kLargest) * scale.scale;
+      const float high = std::min(top() - zero + lost.above, kLargest) * scale.scale;
+      scale = std::isfinite(low + high) ? scale_for(low, high, top()) : QuantParams{std::nanf(""), 0};
+      any = true;
+    }
+  }
+  return any;
 }
 
 int64_t ActivationFormat::row_bytes() const {

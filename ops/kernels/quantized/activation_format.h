@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "ops/kernels/kernel.h"
 #include "ops/kernels/quantized/quantized_loops.h"
 
@@ -27,6 +29,13 @@ struct ActivationFormat {
   bool has_scales() const { return dot != Dot::BFloat16; }
   float top() const { return dot == Dot::SevenBits ? 127 : 255; }
   QuantParams fixed_scale() const { return scale_for(range.value().first, range.value().second, top()); }
+
+  /// Whether its range came from calibration, and so gives way to larger values. A model's own clips them in eager too.
+  bool may_widen() const { return range && !is_own; }
+
+  /// Gives a wider scale to each sample, of so many `elements`, that has lost much more by clipping than by rounding.
+  /// Tells whether there was one, which must then be quantized again. It clears `clipping`.
+  bool widen(std::span<Clipping> clipping, QuantParams* scales, int64_t elements) const;
 
   int64_t value_bytes() const { return has_scales() ? 1 : 2; }
   int64_t row_bytes() const;

@@ -22,11 +22,13 @@ class QuantizeKernel final : public Kernel {
     runs_.coalesce();
     run_ = runs_.take_innermost();
     most_rows_ = column_stride_ == 1 ? rows_ : round_up(ceil_div(target.caches.l1 / 4, format_.width), kLineFloats);
-    task_floats_ = column_stride_ == 1 ? 0 : most_rows_ * format_.width + kStagingSlack;
+    task_floats_ = column_stride_ == 1 ? 0 : round_up(most_rows_ * format_.width + kStagingSlack, kLineFloats);
   }
 
   std::string_view name() const override { return "quantize"; }
-  size_t scratch_bytes() const override { return tasks_ * task_floats_ * sizeof(float); }
+  size_t scratch_bytes() const override {
+    return tasks_ * task_floats_ * sizeof(float) + clipped_samples() * sizeof(Clipping);
+  }
 
   void run(const Operands& operands) const override {
     auto* const quantized = static_cast<uint8_t*>(operands.outputs[0]);
@@ -52,7 +54,12 @@ class QuantizeKernel final : public Kernel {
     } else {
       for_each_share(samples, [&](const Call& call, Range share) { measure(call, share, scales); });
     }
-    for_each_share(rows_, [&](const Call& call, Range rows) { encode(call, rows, scales); });
+    const std::span clipping(reinterpret_cast<Clipping*>(operands.scratch + tasks_ * task_floats_ * sizeof(float)),
+                             clipped_samples());
+    std::ranges::fill(clipping, Clipping{});
+    do {
+      for_each_share(rows_, [&](const Call& call, Range rows) { encode(call, rows, scales, clipping); });
+    } while (format_.widen(clipping, scales, sample_rows_ * format_.width));
   }
 
  private:
@@ -61,6 +68,8 @@ class QuantizeKernel final : public Kernel {
     uint8_t* quantized;
     float* scratch;
   };
+
+  size_t clipped_samples() const { return format_.may_widen() ? rows_ / sample_rows_ : 0; }
 
   /// Calls `body(run, first_row)` on evenly spaced rows, which are staged if their columns are not adjacent.
   template <class Body>
@@ -94,13 +103,12 @@ class QuantizeKernel final : public Kernel {
     }
   }
 
-  void encode(const Call& call, Range rows, QuantParams* scales) const {
+  void encode(const Call& call, Range rows, QuantParams* scales, std::span<Clipping> clipping) const {
     for (int64_t sample = rows.begin / sample_rows_; sample * sample_rows_ < rows.end; ++sample) {
-      QuantParams scale{.zero = scales[sample].zero};
-      __atomic_load(&scales[sample].scale, &scale.scale, __ATOMIC_RELAXED);  // Another task may spoil it.
+      const QuantParams scale = load_scale(scales[sample]);
       const Range own{greater(rows.begin, sample * sample_rows_), lesser(rows.end, (sample + 1) * sample_rows_)};
       for_each_run(call, own, [&](const FloatRows& run, int64_t /*row*/) {
-        if (!loops_.encode(run, scale)) {
+        if (!loops_.encode(run, scale, clipping.empty() ? nullptr : &clipping[sample])) {
           spoil(scales[sample]);
         }
       });

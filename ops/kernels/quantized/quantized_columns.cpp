@@ -21,7 +21,7 @@ std::vector<float> by_column(const std::optional<ActivationFormat>& format, cons
 }
 
 bool needs_sums(const ActivationFormat& left) {
-  return !left.range || left.fixed_scale().zero != bias_of_bytes(left.dot);
+  return !left.range || left.may_widen() || left.fixed_scale().zero != bias_of_bytes(left.dot);
 }
 
 }  // namespace
@@ -44,7 +44,8 @@ QuantizedColumns::QuantizedColumns(const PanelLayout& layout, const Encoding& en
     out_zero_ = static_cast<float>(formats.out->fixed_scale().zero);
     out_top_ = formats.out->top();
     // Bytes that start at 0 are a ReLU already.
-    finish_.clamps = finish_.clamps && !(out_zero_ == 0 && finish_.low == 0 && std::isinf(finish_.high));
+    is_rectified_ = finish_.clamps && out_zero_ == 0 && finish_.low == 0;
+    finish_.clamps = finish_.clamps && !(is_rectified_ && std::isinf(finish_.high));
   }
 }
 
@@ -83,16 +84,17 @@ int64_t QuantizedColumns::scratch_floats(int64_t columns, bool reads_nibbles) co
 }
 
 const float* QuantizedColumns::prepare(QuantizedStrip& strip, const Operands& operands, int64_t group, int64_t first,
-                                       int64_t columns, float* scratch) const {
+                                       int64_t columns, bool with_sums, float* scratch) const {
   const EpilogueOperands call(operands);
   const float* const panels = call.right + panel_index(group, first) * parts_.panel_floats;
   const int64_t channel = group * layout_.columns + first, padded = round_up(columns, kPanelColumns);
   float* const scale = scratch;
   float* const bias = scale + padded;
   float* const expanded = bias + padded;
-  loops_.combine({finish_.alpha, offset_unless_null(call.scale, channel), offset_unless_null(call.bias, channel),
-                  encoding_.is_integer() ? panels + parts_.scales : nullptr, parts_.panel_floats, columns},
-                 scale, bias);
+  loops_.combine(
+      {finish_.alpha, 1 / strip.a_gain, offset_unless_null(call.scale, channel), offset_unless_null(call.bias, channel),
+       encoding_.is_integer() ? panels + parts_.scales : nullptr, parts_.panel_floats, columns},
+      scale, bias);
   const bool expands = parts_.format == Format::Int4 && !strip.reads_nibbles;
   for (int64_t i = 0; expands && i < padded / kPanelColumns; ++i) {
     format_loops_.expand_nibbles(panels + i * parts_.panel_floats, ceil_div(parts_.depth, kNibbleBlock),
@@ -107,13 +109,14 @@ const float* QuantizedColumns::prepare(QuantizedStrip& strip, const Operands& op
   strip.bias = bias;
   strip.groups = groups_;
   strip.sums_stride = groups_ * kLineFloats;
-  strip.sums = has_zeros_ ? static_cast<const float*>(operands.inputs[EpilogueOperands::kInputs]) +
-                                panel_index(group, first) * strip.sums_stride
-                          : nullptr;
+  strip.sums = has_zeros_ && with_sums ? static_cast<const float*>(operands.inputs[EpilogueOperands::kInputs]) +
+                                             panel_index(group, first) * strip.sums_stride
+                                       : nullptr;
   strip.decode = decode_.empty() ? nullptr : decode_.data() + channel;
   strip.encode = encode_.empty() ? nullptr : encode_.data() + channel;
   strip.out_zero = out_zero_;
   strip.out_top = out_top_;
+  strip.is_rectified = is_rectified_;
   return panels;
 }
 

@@ -23,9 +23,9 @@ class QuantizedColumns {
   int64_t scratch_floats(int64_t columns, bool reads_nibbles) const;
 
   /// Points the strip at `columns` columns of one group of the layout, from `first` on. Gives their first panel.
-  /// Unless the strip reads nibbles, they are expanded in scratch.
+  /// Unless the strip reads nibbles, they are expanded in scratch. Its `a_gain` must be set.
   const float* prepare(QuantizedStrip& strip, const Operands& operands, int64_t group, int64_t first, int64_t columns,
-                       float* scratch) const;
+                       bool with_sums, float* scratch) const;
 
  private:
   int64_t expanded_floats() const;
@@ -37,7 +37,7 @@ class QuantizedColumns {
   const QuantizedLoops& loops_;
   const FormatLoops& format_loops_;
   Finish finish_;
-  bool has_zeros_;
+  bool has_zeros_, is_rectified_ = false;
   int64_t groups_, group_lines_;  // Of the depth.
   std::vector<float> decode_, encode_;
   float out_zero_ = 0, out_top_ = 0;

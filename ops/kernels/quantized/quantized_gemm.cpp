@@ -69,7 +69,9 @@ class QuantizedGemm final : public Kernel {
         left_(formats.left, {}, work.window.in_sizes),
         addend_(formats.addend, addend_strides(work.epilogue), work.window.out_sizes),
         out_(formats.out, geometry_.out, work.window.out_sizes),
+        out_format_(formats.out),
         out_scale_(formats.out ? formats.out->fixed_scale() : QuantParams{}),
+        zero_without_sums_(bias_of_bytes(formats.left.value().dot)),
         by_image_(formats.left.value().by_image),
         reads_nibbles_(work.encoding.format == Format::Int4 && geometry_.out_pixels() <= kStreamingRows &&
                        layout.inputs % kNibbleRun == 0),
@@ -86,13 +88,52 @@ class QuantizedGemm final : public Kernel {
   }
 
   std::string_view name() const override { return by_image_ ? "quantized_convolution" : "quantized_gemm"; }
-  size_t scratch_bytes() const override { return grid_.tasks() * task_floats_ * sizeof(float); }
+  size_t scratch_bytes() const override {
+    return grid_.tasks() * task_floats_ * sizeof(float) + clipped_samples() * sizeof(Clipping);
+  }
   std::optional<Packing> packing() const override { return columns_.packing(); }
   void derive(const float* panels, float* sums) const override { columns_.derive(panels, sums); }
 
   void run(const Operands& operands) const override {
     const EpilogueOperands call(operands);
-    std::fill_n(out_.first_scale(call.out), out_.scale_count, out_scale_);
+    QuantParams* const out_scales = out_.first_scale(call.out);
+    std::fill_n(out_scales, out_.scale_count, out_scale_);
+    const std::span clipping(reinterpret_cast<Clipping*>(call.scratch + grid_.tasks() * task_floats_),
+                             clipped_samples());
+    std::ranges::fill(clipping, Clipping{});
+    Pass pass = pass_for({left_.first_scale(call.left), static_cast<size_t>(left_.scale_count)});
+    pass.clipping = clipping.empty() ? nullptr : clipping.data();
+    multiply_all(operands, pass);
+    while (!clipping.empty() &&
+           out_format_.value().widen(clipping, out_scales,
+                                     geometry_.out_pixels() / out_.scale_count * geometry_.out_channels)) {
+      pass.is_repeated = true;
+      multiply_all(operands, pass);
+    }
+  }
+
+ private:
+  /// One walk over the output.
+  struct Pass {
+    bool has_zeros = false;  ///< Some row of the input needs the weights' sums.
+    float gain = 1;
+    Clipping* clipping = nullptr;
+    bool is_repeated = false;  ///< Only the samples whose scales have been widened are computed.
+  };
+
+  size_t clipped_samples() const { return out_format_ && out_format_->may_widen() ? out_.scale_count : 0; }
+
+  Pass pass_for(std::span<const QuantParams> scales) const {
+    Pass pass;
+    for (const QuantParams& one : scales) {
+      pass.has_zeros = pass.has_zeros || one.zero != zero_without_sums_;
+      pass.gain = one.scale > 0x1p64F ? 0x1p-32F : pass.gain;  // A sum has 32 bits.
+    }
+    return pass;
+  }
+
+  void multiply_all(const Operands& operands, const Pass& pass) const {
+    const EpilogueOperands call(operands);
     const auto padding = [&](int64_t image) {
       return left_.scale_count == 0 ? 0 : static_cast<uint32_t>(left_.first_scale(call.left)[image].zero) * 0x01010101;
     };
@@ -101,13 +142,12 @@ class QuantizedGemm final : public Kernel {
         float* scratch = call.scratch + task * task_floats_;
         const BandInput input = bands_.input(band, call.left, scratch, padding);
         for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-          multiply(operands, band, input.data + input.offset, block, scratch + bands_.scratch_floats());
+          multiply(operands, pass, band, input.data + input.offset, block, scratch + bands_.scratch_floats());
         }
       });
     });
   }
 
- private:
   int count_tasks(Target target) const {
     // The weights come from memory, and sharing that wait pays even for a short product, as its results are few.
     constexpr int64_t kWaitInRows = 96;
@@ -128,14 +168,19 @@ class QuantizedGemm final : public Kernel {
   }
 
   /// Computes a block of columns for a band. Its strips share the fetching of the next block's weights.
-  void multiply(const Operands& operands, const Band& band, const float* input, int64_t block, float* scratch) const {
+  void multiply(const Operands& operands, const Pass& pass, const Band& band, const float* input, int64_t block,
+                float* scratch) const {
     const EpilogueOperands call(operands);
     const int64_t group = block / group_blocks_, first = block % group_blocks_ * block_columns_;
     const int64_t columns = lesser(block_columns_, filters_.outputs - first),
                   channel = group * filters_.outputs + first;
     QuantizedStrip strip;
     strip.reads_nibbles = reads_nibbles_;
-    const float* const panels = columns_.prepare(strip, operands, group, first, columns, scratch);
+    strip.a_gain = pass.gain;
+    strip.clipping = pass.clipping;
+    strip.first_out_scale = out_.first_scale(call.out);
+    strip.widened_from = pass.is_repeated ? out_scale_.scale : 0;
+    const float* const panels = columns_.prepare(strip, operands, group, first, columns, pass.has_zeros, scratch);
     strip.segments = segments_.data();
     strip.segment_count = strip.groups > 1 ? 1 : std::ssize(segments_);
     strip.addend[0] = nullptr;
@@ -167,7 +212,10 @@ class QuantizedGemm final : public Kernel {
         row += run;
       }
       strip.prefetch = reinterpret_cast<const void*>(ahead);  // NOLINT(performance-no-int-to-ptr)
-      multiply_.multiply[rows](strip);
+      const auto is_widened = [&](const QuantParams* scale) { return load_scale(*scale).scale > out_scale_.scale; };
+      if (!pass.is_repeated || std::any_of(strip.out_scales, strip.out_scales + rows, is_widened)) {
+        multiply_.multiply[rows](strip);
+      }
       left -= rows;
     }
   }
@@ -180,7 +228,9 @@ class QuantizedGemm final : public Kernel {
   Bands bands_;
   Segments segments_;
   Rows left_, addend_, out_;
+  std::optional<ActivationFormat> out_format_;
   QuantParams out_scale_;
+  int32_t zero_without_sums_;
   bool by_image_, reads_nibbles_;
   int64_t block_columns_, group_blocks_;
   int64_t task_floats_;

@@ -26,6 +26,20 @@ static inline void spoil(QuantParams& scale) {
   __atomic_store(&scale.scale, &nan, __ATOMIC_RELAXED);
 }
 
+/// Reads a scale that another task may be spoiling.
+static inline QuantParams load_scale(const QuantParams& shared) {
+  QuantParams scale{.zero = shared.zero};
+  __atomic_load(&shared.scale, &scale.scale, __ATOMIC_RELAXED);
+  return scale;
+}
+
+/// What a scale that was fixed beforehand has cut off the values of one sample, in steps of that scale. The sum is of
+/// integers, so it does not depend on the order in which tasks add to it.
+struct Clipping {
+  uint64_t squares = 0;
+  float below = 0, above = 0;  ///< The most.
+};
+
 /// How a tile multiplies a word of activations by a word of weights. No way saturates.
 enum class Dot : uint8_t {
   Widened,    ///< Through 16 bits, on any CPU.
@@ -49,6 +63,7 @@ struct QuantizedStrip : Strip {
   int64_t groups;
   bool reads_nibbles;  ///< `b` is Int4 as it lies, and each segment is whole runs. For at most `kStreamingRows` rows.
   const QuantParams* a_scales[kTileRows];
+  float a_gain;  ///< A power of two by which those are multiplied, so that a sum times a huge scale stays finite.
 
   /// A line for each panel and group: minus the sum of each column's bytes. Null if no zero needs them.
   const float* sums;
@@ -62,6 +77,12 @@ struct QuantizedStrip : Strip {
   const float* encode;
   float out_zero, out_top;
   QuantParams* out_scales[kTileRows];
+
+  /// Unless null, it has an entry for each of the output's scales, from `first_out_scale` on.
+  Clipping* clipping;
+  const QuantParams* first_out_scale;
+  bool is_rectified;   ///< What lies below 0 is meant to be cut off.
+  float widened_from;  ///< Unless 0, the scale that `encode` is for. Each row has its own scale and zero instead.
 };
 
 /// Rows of adjacent floats that are to be quantized.
@@ -77,6 +98,7 @@ struct FloatRows {
 /// What a panel's columns are multiplied by, and then get added.
 struct ColumnFactors {
   float alpha;
+  float gain;                 ///< Of the sums alone. It undoes the strip's `a_gain`.
   const float *scale, *bias;  ///< Of the epilogue, or null.
   const float* scales;        ///< Of the first panel's weights, followed by their shifts. Null for bfloat16.
   int64_t panel_stride, columns;
@@ -100,8 +122,8 @@ struct QuantizeLoops {
   /// Widens `[low, high]` to hold the rows.
   void (*measure)(const FloatRows& rows, float& low, float& high);
 
-  /// Gives false if a value is not finite.
-  bool (*encode)(const FloatRows& rows, QuantParams scale);
+  /// Gives false if a value is not finite. `clipping` may be null.
+  bool (*encode)(const FloatRows& rows, QuantParams scale, Clipping* clipping);
 
   /// Chooses a scale for each `group` columns of each row.
   void (*encode_groups)(const FloatRows& rows, int64_t group, QuantParams* scales);

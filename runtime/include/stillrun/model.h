@@ -12,6 +12,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "stillrun/errors.h"
 #include "stillrun/files.h"
 #include "stillrun/leaves.h"
 #include "stillrun/options.h"

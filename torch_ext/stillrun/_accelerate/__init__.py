@@ -9,9 +9,10 @@ from torch import nn
 from stillrun import _libraries as libraries
 from stillrun._accelerate.accelerator import Accelerator, Choices
 from stillrun._accelerate.forward import Forward
+from stillrun._accelerate.freeing import refuse_state_dict
 from stillrun._accelerate.report import Status
 from stillrun._model.options import Options, settings_of
-from stillrun._weights import Quantization
+from stillrun._weights.quantization import Quantization
 
 T = TypeVar("T")
 
@@ -29,26 +30,46 @@ def accelerate(
 ) -> T:
     """Make a module, a Hugging Face model or pipeline, a `SentenceTransformer` or a `CrossEncoder` run on stillrun.
 
-    It changes the object in place and returns it. Each kind of call is captured when it is first made. One that cannot
+    It changes the object in place and returns it. Each kind of call is recorded when it is first made. One that cannot
     be runs in eager with a warning, or raises if `strict`. The other options of `compile` work here too.
 
-    `keep_eager=False` frees the module's own weights once they are packed. `cache_dir` keeps what has been captured, so
-    that another process need not capture it again.
+    `keep_eager=False` frees the module's own weights once they are packed. `cache_dir` keeps the packed weights, so that
+    another process need not pack, round or calibrate them again.
     """
     settings = settings_of(options)
     quantization = Quantization.of(settings, calibration, keep_float)
     folder = None if cache_dir is None else os.fsdecode(cache_dir)
+    libraries.check_calibration(obj, quantization.calibration)
     for root in libraries.models_in(obj):
-        if isinstance(forward := vars(root).get("forward"), Forward):
-            forward.accelerator.weights.require_eager("accelerating it again")
-            restore(root)
-        accelerator = Accelerator(root, Choices(settings, quantization, bool(strict), bool(keep_eager), folder))
-        accelerator.calibrate()
-        for path in accelerator.paths:
-            Forward.install(accelerator, path)
-        libraries.install_shortcuts(root)
-        accelerator.weights.forbid_reading()
+        if forward := Forward.of(root):
+            forward.accelerator.require_eager("accelerating it again")
+            uninstall(forward.accelerator)
+        install(Accelerator(root, Choices(settings, quantization, bool(strict), bool(keep_eager), folder)))
     return obj
+
+
+def install(accelerator: Accelerator) -> None:
+    root = accelerator.root
+    if accelerator.choices.quantization.calibration:
+        accelerator.prepare_weights()
+    for module in libraries.entry_points(root):
+        if other := Forward.of(module):
+            other.remove()
+        Forward(accelerator, module).install()
+    if libraries.comes_from(root, "transformers", "GenerationMixin"):
+        from stillrun._compat.sampling import Processors  # here, since it imports transformers
+
+        vars(root)[libraries.PROCESSORS] = Processors(root)
+    if not accelerator.choices.keep_eager:
+        root.requires_grad_(False)
+        root.register_state_dict_pre_hook(refuse_state_dict)
+
+
+def uninstall(accelerator: Accelerator) -> None:
+    for module in accelerator.root.modules():
+        if (forward := Forward.of(module)) and forward.accelerator is accelerator:
+            forward.remove()
+    vars(accelerator.root).pop(libraries.PROCESSORS, None)
 
 
 def status(obj: object, /) -> Status:
@@ -60,24 +81,22 @@ def status(obj: object, /) -> Status:
 def restore(obj: T, /) -> T:
     """Undo `accelerate`."""
     for accelerator in accelerators_of(obj):
-        accelerator.weights.require_eager("restore")
-        for path in accelerator.paths:
-            Forward.remove(accelerator.root.get_submodule(path))
-        libraries.remove_shortcuts(accelerator.root)
+        accelerator.require_eager("restore")
+        uninstall(accelerator)
     return obj
 
 
 def refresh(obj: T, /) -> T:
-    """Capture anew, after an edit that PyTorch does not count: through `.data`, NumPy or a Python attribute."""
+    """Forget the graphs and the packed weights, so that the next call captures anew."""
     for accelerator in accelerators_of(obj):
-        accelerator.weights.require_eager("refresh")
+        accelerator.require_eager("refresh")
         accelerator.start_over()
     return obj
 
 
 def accelerators_of(obj: object) -> list[Accelerator]:
     modules: list[nn.Module] = [part for model in libraries.models_in(obj) for part in model.modules()]
-    found = [forward.accelerator for part in modules if isinstance(forward := vars(part).get("forward"), Forward)]
+    found = [forward.accelerator for part in modules if (forward := Forward.of(part))]
     if not found:
         raise ValueError(f"stillrun: this {type(obj).__name__} has not been accelerated")
     return list(dict.fromkeys(found))

@@ -1,255 +1,151 @@
-"""Finds the graph for each call of an accelerated model, and captures one where there is none."""
+"""All that `accelerate` keeps for one model: its entry points, and the weights that their graphs share."""
 
+import gc
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from stillrun import _libraries as libraries
-from stillrun._accelerate.caches import CacheLayout
-from stillrun._accelerate.calls import ExportWrapper, Name, NeedsEagerError, describe, take_apart
-from stillrun._accelerate.disk_cache import DiskCache
-from stillrun._accelerate.graphs import capture, plain_copy, tidy_after
-from stillrun._accelerate.modes import Modes
-from stillrun._accelerate.report import EagerCalls, Graph, Status
-from stillrun._accelerate.weights import Weights
-from stillrun._model import Model
+from stillrun._accelerate import report
+from stillrun._accelerate.checks import FailedInEager
+from stillrun._accelerate.entry import Entry
+from stillrun._accelerate.freeing import free_packed
+from stillrun._accelerate.graph import Graph, Watchers, named_tensors
+from stillrun._accelerate.job import Job
+from stillrun._accelerate.modes import ModeError, Modes, in_eval_mode
+from stillrun._support.errors import NeedsEagerError
 from stillrun._support.messages import cause_of
-from stillrun._weights import Quantization
-
-# Each takes seconds to capture, so a number or a size that keeps changing must not go on making more.
-MOST_GRAPHS = 24
-
-# A prompt seldom has the length of an earlier one, and each plan takes memory.
-PROMPT_PLANS = 4
-
-CACHE_KEYWORDS = ("cache", "past_key_values")
-
-# In the message of every guard that `_fx` writes.
-GUARD = "but the model was exported for"
+from stillrun._weights.disk_cache import DiskCache
+from stillrun._weights.freed import FREED, SHARED, Freed
+from stillrun._weights.quantization import Quantization
+from stillrun._weights.record import Record
+from stillrun._weights.weight_set import WeightSet
 
 
 @dataclass(frozen=True)
 class Choices:
+    """The options of `accelerate`."""
+
     settings: dict[str, str]
     quantization: Quantization
     strict: bool
     keep_eager: bool
     cache_dir: str | None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The pickles of commit a7eb058 have another name for one."""
+        vars(self).update({"quantization" if name == "request" else name: value for name, value in state.items()})
+
 
 class Accelerator:
     """A copy or a pickle of it has the module and the choices, and captures for itself."""
 
     def __init__(self, root: nn.Module, choices: Choices) -> None:
-        self.__setstate__({"root": root, "choices": choices, "paths": libraries.entry_paths(root)})
-        self.start_over()
+        tensors = named_tensors(root)
+        if any(isinstance(tensor, Freed) for tensor in tensors.values()):
+            raise RuntimeError(SHARED)
+        choices.quantization.check_patterns(list(tensors.items()))
+        self.__setstate__({"root": root, "choices": choices})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"root": self.root, "choices": self.choices, "paths": self.paths}
+        return {"root": self.root, "choices": self.choices}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The module may not be whole yet."""
         self.root: nn.Module = state["root"]
         self.choices: Choices = state["choices"]
-        self.paths: list[str] = state["paths"]
-        self.lock = threading.RLock()
         self.tally_lock = threading.Lock()  # So that a call in eager need not wait for a capture.
-        self.eager: Counter[Name] = Counter()
-        self.modes: Modes | None = None
-        self._weights: Weights | None = None
+        self.eager: Counter[tuple[str, str]] = Counter()
+        self.start_over()
 
-    @property
-    def weights(self) -> Weights:
-        with self.lock:
-            return self._weights or self.start_over()
+    def start_over(self) -> None:
+        self.weights = WeightSet(self.choices.settings, self.choices.quantization)
+        self.weights.before_packing = self.prepare_weights
+        self.watchers = Watchers(self.weights.lock)
+        self.entries: dict[nn.Module, tuple[Entry, Modes]] = {}
+        self.disk_cache: DiskCache | None = None
+        self.calibrated: list[Record] = []
 
-    def start_over(self) -> Weights:
-        with self.lock:
-            self.graphs: dict[Name, list[Graph]] = defaultdict(list)
-            self.names: dict[Hashable, Name] = {}
-            self.failures: dict[Name, str] = {}
-            self.cache_layouts: dict[Name, CacheLayout] = {}
-            self.disk_cache: DiskCache | None = None
-            self.modes = None
-            self._weights = Weights(self.root, self.choices.keep_eager, self.choices.quantization.keep_float)
-            return self._weights
+    def run(self, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Answers a call of an entry point, or raises `NeedsEagerError`."""
+        entry, modes = self.entries.get(module) or self.add_entry(module)
+        modes.check()
+        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()):
+            self.refuse_gradients()
+        if keyword := libraries.cache_keyword(kwargs):
+            from stillrun._accelerate.decoding import run_with_cache  # here, since it imports transformers
 
-    def run(self, path: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.check_module()
-        keyword = next(
-            (name for name in CACHE_KEYWORDS if libraries.comes_from(kwargs.get(name), "transformers")), None
-        )
-        if keyword:
-            return self.run_with_cache(path, forward, args, kwargs, keyword)
-        kind, tensors = take_apart(args, kwargs)
+            return run_with_cache(entry, forward, args, libraries.without_tokenizer(forward, kwargs), keyword)
+        return entry.run(forward, Job((args, libraries.without_tokenizer(forward, kwargs))))
 
-        def make() -> Model:
-            return capture(
-                ExportWrapper(plain_copy(self.root), path, kind), [tensors], self.weights, self.choices.settings
-            )
+    def add_entry(self, module: nn.Module) -> tuple[Entry, Modes]:
+        return self.entries.setdefault(module, (Entry(module, self), Modes(module)))
 
-        return self.call(self.name_of(path, kind), tensors, make)
+    def refuse_gradients(self) -> None:
+        """Without eager's weights there can be none, and the results are detached."""
+        if self.choices.keep_eager:
+            raise ModeError("gradients are on. Call it under torch.no_grad()")
 
-    def run_with_cache(
-        self, path: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], keyword: str
-    ) -> Any:
-        from stillrun._accelerate.decoding import CachedCall, CachedExportWrapper
+    def require_eager(self, what: str) -> None:
+        if not self.choices.keep_eager:
+            raise RuntimeError(f"stillrun: {what} {FREED}")
 
-        call = CachedCall(args, kwargs, keyword)
-        layers = self.name_of(path, (), call.shape.layers)
-        if layers not in self.cache_layouts:
-            with self.lock:
-                self.open_disk_cache()
-                if layers not in self.cache_layouts:
-                    self.cache_layouts[layers] = self.attempt(
-                        layers, lambda: call.layout(plain_copy(self.root).get_submodule(path).forward)
-                    )
-        layout = self.cache_layouts[layers]
-        kind, tensors, kv = call.take_apart(layout)
-
-        def make() -> Model:
-            root = plain_copy(self.root)
-            wrapper = CachedExportWrapper(root, path, kind, call.shape, layout)
-            shapes = call.dynamic_shapes(tensors, layout)
-            expected = torch.no_grad()(lambda: call.in_eager(root.get_submodule(path).forward))
-            settings = ({"max_plans": str(PROMPT_PLANS)} if call.is_prompt else {}) | self.choices.settings
-            return capture(wrapper, [tensors], self.weights, settings, shapes, expected)
-
-        return call.finish(self.call(self.name_of(path, kind, call.shape), tensors, make), kv)
-
-    def check_module(self) -> None:
-        """Starting over is cheap: nothing is captured until a call can use it."""
-        if (self._weights or self.weights).have_changed():
-            with self.lock:
-                if self.weights.have_changed():
-                    if self.weights.some_are_freed:
-                        self.weights.require_eager("the module has changed, and capturing it again")
-                    self.start_over()
-        if not (modes := self.modes) or not modes.are_current():
-            modes = self.modes = Modes(self.root)
-        if modes.obstacle or torch.is_autocast_enabled("cpu"):
-            raise NeedsEagerError(modes.obstacle or "it is under autocast")
-
-    def name_of(self, path: str, kind: Any, extra: Any = None) -> Name:
-        if (name := self.names.get(key := (path, kind, extra))) is None:
-            name = path, describe(kind) + ("" if extra is None else f"; {extra}")
-            if len(self.names) < 100 * MOST_GRAPHS:
-                self.names[key] = name
-        return name
-
-    def call(self, name: Name, tensors: list[Tensor], make: Callable[[], Model]) -> Any:
-        """A graph that refuses the sizes has not run."""
-        needs_gradients = torch.is_grad_enabled() and self.choices.keep_eager
-        if needs_gradients and any(x.requires_grad for group in (tensors, self.root.parameters()) for x in group):
-            raise NeedsEagerError("gradients are on. Call it under torch.no_grad()")
-        tried: list[Graph] = []
-        while True:
-            graphs = self.graphs.get(name, ())
-            graph = next((graph for graph in graphs if graph not in tried), None)
-            if graph is None:
-                with self.lock:
-                    self.open_disk_cache()
-                    self.calibrate()
-                    if len(self.graphs[name]) <= len(tried):  # Otherwise another thread, or the disk cache, had one.
-                        return self.add(name, tensors, make).model(tuple(tensors))
-                continue
-            try:
-                result = graph.model(tuple(tensors))
-            except ValueError as error:
-                if GUARD not in str(error):
-                    raise
-                tried.append(graph)
-                continue
-            if tried:
-                with self.lock:
-                    self.graphs[name] = sorted(self.graphs[name], key=lambda other: other is not graph)
-            return result
-
-    def attempt(self, name: Name, work: Callable[[], Any]) -> Any:
-        if name in self.failures:
-            raise NeedsEagerError(self.failures[name])
-        try:
-            with torch.inference_mode(False), torch.no_grad():
-                return work()
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            cause = error.__cause__ if "cannot capture" in str(error) and error.__cause__ else error
-            reason = cause.reason if isinstance(cause, NeedsEagerError) else f"it does not export. {cause_of(cause)}"
-            raise NeedsEagerError(reason, name) from error
-
-    def add(self, name: Name, tensors: list[Tensor], make: Callable[[], Model]) -> Graph:
-        if sum(map(len, self.graphs.values())) >= MOST_GRAPHS:
-            raise NeedsEagerError(f"it has {MOST_GRAPHS} graphs already, one for each constant argument or fixed size")
-        model = self.attempt(name, make)
-        graph = self.keep(name, model, [(str(x.dtype).removeprefix("torch."), list(x.shape)) for x in tensors])
-        self.save_to_disk_cache()
-        tidy_after(model)
-        return graph
-
-    def keep(self, name: Name, model: Model, examples: Any) -> Graph:
-        graph = Graph(self.class_at(name[0]), name[1], model, examples)
-        self.graphs[name] = [graph, *self.graphs[name]]
-        self.weights.adopt(model)
-        return graph
-
-    def save_to_disk_cache(self) -> None:
-        if not self.disk_cache:
-            return
-        cache_layouts = [(name, layout.layers) for name, layout in self.cache_layouts.items()]
-        entries = [
-            ({"name": name, "examples": graph._examples, "cache_layouts": cache_layouts}, graph.model)
-            for name, graphs in self.graphs.items()
-            for graph in graphs
-        ]
-        self.disk_cache.save(entries)
-
-    def open_disk_cache(self) -> None:
-        if self.choices.cache_dir is None or self.disk_cache:
-            return
-        quantization = self.choices.quantization
-        options = sorted(self.choices.settings.items()), quantization.keep_float, quantization.calibration
-        self.disk_cache = DiskCache(self.choices.cache_dir, self.root, options)
-        for label, model in self.disk_cache.load():
-            self.cache_layouts |= {tuple(name): CacheLayout(layers) for name, layers in label["cache_layouts"]}
-            self.keep(tuple(label["name"]), model, label["examples"])
+    def prepare_weights(self) -> None:
+        """Runs before a weight is packed. The disk cache may have it, or it may need the calibration."""
+        if self.choices.cache_dir is not None and not self.disk_cache:
+            key = dict(self.root.named_parameters())
+            self.disk_cache = DiskCache(self.choices.cache_dir, self.weights, named_tensors(self.root), key)
+            self.calibrated = list(self.disk_cache.stored)
+        is_calibrated = self.calibrated and not any(record.is_outdated() for record in self.calibrated)
+        if self.choices.quantization.calibration and not is_calibrated:
+            self.weights.forget_packed()
+            self.calibrate()
 
     def calibrate(self) -> None:
         """The first graph is that of the calibration, and the others take its weights."""
-        if not self.choices.quantization.calibration:
-            return
-        self.open_disk_cache()
-        if any(self.graphs.values()):
-            return
+        entry, _ = self.entries.get(self.root) or self.add_entry(self.root)
+        forward = self.root.forward
+        jobs = [Job(tuple(call)) for call in self.choices.quantization.calibration]
         try:
-            kinds, examples = zip(*(take_apart(*call) for call in self.choices.quantization.calibration), strict=True)
-            if len(set(kinds)) > 1:
-                raise NeedsEagerError("its sets differ in their arguments")
-            wrapper = ExportWrapper(plain_copy(self.root).eval(), "", kinds[0])
-            settings, name = self.choices.settings, self.name_of("", kinds[0])
-            self.add(name, examples[0], lambda: capture(wrapper, examples, self.weights, settings, calibrates=True))
-        except NeedsEagerError as error:
-            what = f"the calibration must be arguments of {type(self.root).__name__}.forward that can be captured"
-            raise ValueError(f"stillrun: {what}, but {error.reason}") from error
+            with self.weights.lock, in_eval_mode(self.root):
+                self.calibrated = entry.calibrate(forward, jobs)
+        except (NeedsEagerError, FailedInEager) as error:
+            cause = f"it raises {cause_of(error.__cause__ or error)}" if isinstance(error, FailedInEager) else error
+            raise ValueError(
+                f"stillrun: the calibration must be arguments of {type(self.root).__name__}.forward that can be "
+                f"captured, but {cause}"
+            ) from error
 
-    def note_eager(self, path: str, reason: str, failed: Name | None) -> bool:
-        """Gives whether the reason is new. No later call of the kind that has `failed` tries to capture."""
+    def adopt(self, graph: Graph) -> None:
+        """Takes note of a new graph's weights."""
+        build = graph.executable.build
+        if build and self.disk_cache:
+            self.disk_cache.add(build.model, build.packed.values())
+        if build and not self.choices.keep_eager and free_packed(self.root, self.weights):
+            self.watchers.forget_stale()
+            gc.collect()
+            build.model.trim()
+
+    def note_eager(self, module: nn.Module, reason: str) -> bool:
+        """Gives whether the reason is new."""
         with self.tally_lock:
-            if failed:
-                self.failures[failed] = reason
             is_new = all(reason != known for _, known in self.eager)
-            self.eager[path, reason] += 1
+            self.eager[type(module).__name__, reason] += 1
             return is_new
 
-    def status(self) -> Status:
-        with self.lock, self.tally_lock:
-            graphs = [graph for graphs in self.graphs.values() for graph in graphs] if self._weights else []
-            return Status(graphs, [EagerCalls(self.class_at(path), why, n) for (path, why), n in self.eager.items()])
-
-    def class_at(self, path: str) -> str:
-        return type(self.root.get_submodule(path)).__name__
+    def status(self) -> report.Status:
+        with self.weights.lock, self.tally_lock:
+            graphs = [(entry.module, graph) for entry, _ in self.entries.values() for graph in entry.graphs()]
+            return report.Status(
+                [
+                    report.Graph.of(module, graph, build)
+                    for module, graph in graphs
+                    if (build := graph.executable.build)
+                ],
+                [report.EagerCalls(*key, calls) for key, calls in self.eager.items()],
+            )

@@ -4,47 +4,71 @@ The caller's cache stays the library's own, and its layers hold views of the fil
 and eager calls all work on it as before. Whatever replaces those views is copied in at the next call.
 """
 
+import operator
 import weakref
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import cache_utils
 
-from stillrun._accelerate.calls import NeedsEagerError
-from stillrun._libraries.cache_formats import LAYERS
+from stillrun._compat.cache_pickles import pickle_views_alone
+from stillrun._support.errors import NeedsEagerError
 
-LEAST_CAPACITY = 256
+# A capacity is a power of two and a little, so that it is no size of a model, and a graph's uses of it can be found.
+LEAST_CAPACITY, SURPLUS = 256, 16
 
-# Of keys or values: the dtype's name, the heads and the depth.
-Form = tuple[str, int, int]
+# The kinds of layer that are known. Each has keys, a recurrent or convolutional state, both or neither.
+KINDS = (
+    *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
+    *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
+)
+
+
+class Form(NamedTuple):
+    """Of a layer's keys, or of its values."""
+
+    dtype: torch.dtype
+    heads: int
+    depth: int
+    window: int  # or 0
+
+    @staticmethod
+    def of(part: Tensor, window: int) -> "Form":
+        if part.dim() != 4:
+            raise NeedsEagerError("the keys of its cache do not have four dimensions")
+        return Form(part.dtype, part.shape[1], part.shape[3], window)
 
 
 class Layer(NamedTuple):
-    kind: str
+    kind: type
     window: int
-    forms: tuple[Form, ...]  # of its keys and values, or none if it stays empty
+    forms: tuple[Form, ...]  # of its keys and values, or none if it holds none
 
 
 class CacheLayout:
     """What a filled cache holds. All of one form lies in one buffer, over [part, batch, head, position, depth]."""
 
-    def __init__(self, layers: Any) -> None:
-        self.layers = [Layer(kind, window, tuple(map(tuple, forms))) for kind, window, forms in layers]
-        every = [form for layer in self.layers for form in layer.forms]
+    def __init__(self, layers: tuple[Layer, ...]) -> None:
+        self.layers = layers
+        every = [form for layer in layers for form in layer.forms]
         self.forms = list(dict.fromkeys(every))
         self.counts = [every.count(form) for form in self.forms]
         self.places = [(self.forms.index(form), every[:i].count(form)) for i, form in enumerate(every)]
-        self.filled = [index for index, layer in enumerate(self.layers) if layer.forms]
+        self.filled = [index for index, layer in enumerate(layers) if layer.forms]
+        self.recurrent = [index for index, layer in enumerate(layers) if hasattr(layer.kind, "update_conv_state")]
+        self.has_windows = any(form.window for form in self.forms)
 
     @staticmethod
     def of(cache: Any) -> "CacheLayout":
-        def forms(layer: Any) -> list[Form]:
-            parts = (layer.keys, layer.values) if is_filled(layer) else ()
-            if any(part.dim() != 4 for part in parts):
-                raise NeedsEagerError("the keys of its cache do not have four dimensions")
-            return [(str(part.dtype).removeprefix("torch."), part.shape[1], part.shape[3]) for part in parts]
+        def describe(layer: Any) -> Layer:
+            kind, window = kind_of(layer)
+            return Layer(
+                kind, window, tuple(Form.of(x, window) for x in (layer.keys, layer.values)) if is_filled(layer) else ()
+            )
 
-        return CacheLayout([(*kind_of(layer), forms(layer)) for layer in cache.layers])
+        return layout_of(tuple(map(describe, cache.layers)))
 
     def parts(self, buffers: Any) -> list[Tensor]:
         """The keys and the values of each filled layer in turn."""
@@ -52,14 +76,21 @@ class CacheLayout:
         return [rows[buffer][row] for buffer, row in self.places]
 
 
-def kind_of(layer: Any) -> tuple[str, int]:
-    if type(layer).__name__ not in LAYERS:
+layout_of = cache(CacheLayout)  # Equal layouts are one object.
+
+
+def kind_of(layer: Any) -> tuple[type, int]:
+    if type(layer).__name__ not in KINDS or type(layer).__module__ != cache_utils.__name__:
         raise NeedsEagerError(f"its cache has a {type(layer).__name__}")
-    return type(layer).__name__, getattr(layer, "sliding_window", 0)
+    return type(layer), getattr(layer, "sliding_window", 0)
 
 
 def is_filled(layer: Any) -> bool:
     return getattr(layer, "keys", None) is not None and layer.keys.dim() > 1
+
+
+def held_by(cache: Any) -> list[Tensor]:
+    return [part for layer in cache.layers if is_filled(layer) for part in (layer.keys, layer.values)]
 
 
 class KvBuffers:
@@ -69,41 +100,55 @@ class KvBuffers:
         self.layout = layout
         self.buffers: list[Tensor] = []
         self.views: list[Tensor] = []
-        self.length = 0
+        self.length = self.capacity = 0
 
-    def prepare(self, cache: Any, batch: int, new: int) -> None:
-        """Makes the buffers hold what the cache does, with space for so many more positions."""
-        held = self.held_by(cache)
-        is_current = len(held) == len(self.views) > 0 and all(a is b for a, b in zip(held, self.views, strict=True))
+    def are_viewed_by(self, held: list[Tensor]) -> bool:
+        return len(held) == len(self.views) > 0 and all(map(operator.is_, held, self.views))
+
+    def prepare(self, cache: Any, held: list[Tensor], batch: int, room: int) -> None:
+        """Makes the buffers hold what the cache does, with room for so many more positions."""
+        is_current = self.are_viewed_by(held)
         if not is_current:
             lengths = {cache.layers[index].get_seq_length() for index in self.layout.filled} if held else {0}
-            if len(lengths) > 1 or (held and len(held) != len(self.layout.places)):
+            if len(lengths) > 1:
                 raise NeedsEagerError("the layers of its cache differ in length")
             self.length, self.views = lengths.pop(), []
         if self.length and held[0].shape[0] != batch:
             raise NeedsEagerError("its cache is for another batch")
         # A full buffer would let a graph take the queries and the keys to be equally many.
-        capacity = max(LEAST_CAPACITY, 1 << (self.length + new).bit_length())
-        fits = bool(self.buffers) and self.buffers[0].shape[1] == batch and self.buffers[0].shape[3] >= capacity
+        capacity = max(LEAST_CAPACITY, 1 << max(self.length + room - SURPLUS, 0).bit_length()) + SURPLUS
+        fits = self.capacity >= capacity and self.buffers[0].shape[1] == batch
         if is_current and fits:
             return
         with torch.inference_mode(False), torch.no_grad():
             if not (fits and self.is_private(held)):
+                self.capacity = capacity
                 self.buffers = [
-                    torch.zeros(count, batch, heads, capacity, depth, dtype=getattr(torch, dtype))
-                    for count, (dtype, heads, depth) in zip(self.layout.counts, self.layout.forms, strict=True)
+                    torch.zeros(count, batch, form.heads, capacity, form.depth, dtype=form.dtype)
+                    for count, form in zip(self.layout.counts, self.layout.forms, strict=True)
                 ]
             for part, old in zip(self.layout.parts(self.buffers), held if self.length else (), strict=False):
                 part[:, :, self.length - old.shape[2] : self.length] = old
-
-    def held_by(self, cache: Any) -> list[Tensor]:
-        return [part for layer in cache.layers if is_filled(layer) for part in (layer.keys, layer.values)]
 
     def is_private(self, held: list[Tensor]) -> bool:
         """Whether nobody still has a view that writing over the buffers would change."""
         storages = [buffer.untyped_storage() for buffer in self.buffers]
         own = sum(part.untyped_storage() is storage for part in held for storage in storages)
         return sum(torch._C._storage_Use_Count(storage._cdata) - 2 for storage in storages) == own
+
+    def visible(self, new: int) -> tuple[list[Tensor], list[int]]:
+        """What a call of so many tokens may see of each buffer, and the position where that starts.
+
+        A sliding window has dropped the earlier keys, whatever the model's mask says.
+        """
+        if not self.layout.has_windows:
+            return self.buffers, [0] * len(self.buffers)
+        starts = [max(self.length - form.window + 1, 0) if form.window else 0 for form in self.layout.forms]
+        ends = [
+            start + form.window - 1 + new if form.window and start else self.capacity
+            for start, form in zip(starts, self.layout.forms, strict=True)
+        ]
+        return [x[:, :, :, start:end] for x, start, end in zip(self.buffers, starts, ends, strict=True)], starts
 
     def advance(self, cache: Any, new: int) -> None:
         """After a graph has written so many positions."""
@@ -119,20 +164,11 @@ class KvBuffers:
                 count = recorded if getattr(layer, "record_past", False) else min(window - 1, self.length)
                 self.views[pair] = [view.narrow(2, self.length - count, count) for view in self.views[pair]]
                 layer.cumulative_length = self.length
-            fill(layer, *self.views[pair])
-
-
-def fill(layer: Any, keys: Tensor, values: Tensor) -> None:
-    if not layer.is_initialized:
-        layer.lazy_initialization(keys, values)
-    layer.keys, layer.values = keys, values
+            if not layer.is_initialized:
+                layer.lazy_initialization(*self.views[pair])
+            layer.keys, layer.values = self.views[pair]
 
 
 buffers_by_cache: "weakref.WeakKeyDictionary[Any, KvBuffers]" = weakref.WeakKeyDictionary()
 
-
-def kv_buffers_of(cache: Any, layout: CacheLayout) -> KvBuffers:
-    kv = buffers_by_cache.get(cache)
-    if kv is None or kv.layout is not layout:
-        kv = buffers_by_cache[cache] = KvBuffers(layout)
-    return kv
+pickle_views_alone(cache_utils.DynamicLayer)

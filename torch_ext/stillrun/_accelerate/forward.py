@@ -2,38 +2,36 @@
 
 import warnings
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from torch import nn
-from torch.autograd import forward_ad
 
-from stillrun._accelerate.calls import NeedsEagerError
-
-if TYPE_CHECKING:
-    from stillrun._accelerate.accelerator import Accelerator
+from stillrun._accelerate.accelerator import Accelerator
+from stillrun._accelerate.entry import CallError
+from stillrun._accelerate.freeing import is_passing_through
+from stillrun._accelerate.modes import ModeError, is_being_traced
+from stillrun._support.errors import NeedsEagerError
 
 
 class Forward:
-    """Libraries read the signature of `forward`, and find the original's."""
+    """Runs a call on a graph if it can, and else in eager. Libraries that read its signature find the original's."""
 
-    def __init__(self, accelerator: "Accelerator", path: str) -> None:
-        self.accelerator, self.path = accelerator, path
-        self.module = accelerator.root.get_submodule(path)
-        self.replaced = vars(self.module).get("forward")
-
-    @staticmethod
-    def install(accelerator: "Accelerator", path: str) -> None:
-        Forward.remove(accelerator.root.get_submodule(path))
-        forward = Forward(accelerator, path)
-        vars(forward.module)["forward"] = forward
+    def __init__(self, accelerator: Accelerator, module: nn.Module) -> None:
+        self.accelerator, self.module = accelerator, module
+        self.replaced = vars(module).get("forward")
 
     @staticmethod
-    def remove(module: nn.Module) -> None:
-        if isinstance(forward := vars(module).get("forward"), Forward):
-            del vars(module)["forward"]
-            if forward.replaced:
-                vars(module)["forward"] = forward.replaced
+    def of(module: nn.Module) -> "Forward | None":
+        forward = vars(module).get("forward")
+        return forward if isinstance(forward, Forward) else None
+
+    def install(self) -> None:
+        vars(self.module)["forward"] = self
+
+    def remove(self) -> None:
+        del vars(self.module)["forward"]
+        if self.replaced:
+            vars(self.module)["forward"] = self.replaced
 
     @property
     def __wrapped__(self) -> Any:
@@ -45,31 +43,32 @@ class Forward:
         return getattr(self.__wrapped__, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_being_traced():
+        if is_being_traced() or is_passing_through.get():
             return self.__wrapped__(*args, **kwargs)
         try:
-            return self.accelerator.run(self.path, self.__wrapped__, args, kwargs)
-        except NeedsEagerError as refusal:
-            reason, failed = refusal.reason, refusal.failed
-            name = type(self.module).__name__
-            if self.accelerator.choices.strict:
-                raise RuntimeError(f"stillrun: this call of {name} would run in eager: {reason}") from refusal
-            self.accelerator.weights.require_eager(
-                f"this call of {name} would run in eager, since {reason.rstrip('.')}. That"
-            )
-        result = self.__wrapped__(*args, **kwargs)  # If it raises too, the fault was the call's and not its kind's.
-        if self.accelerator.note_eager(self.path, reason, failed):
-            warnings.warn(f"stillrun: such calls of {name} run in eager: {reason}", stacklevel=4)
+            return self.accelerator.run(self.module, self.__wrapped__, args, kwargs)
+        except NeedsEagerError as error:
+            refusal = error
+        try:
+            return self.run_in_eager(refusal, args, kwargs)
+        finally:
+            del refusal  # Its traceback holds this frame.
+
+    def run_in_eager(self, refusal: NeedsEagerError, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Its accelerated parts may still run on graphs of their own."""
+        name, choices, reason = type(self.module).__name__, self.accelerator.choices, str(refusal)
+        if isinstance(refusal, CallError) and refusal.__cause__ and (choices.strict or not choices.keep_eager):
+            raise refusal.__cause__ from None
+        if choices.strict:
+            raise RuntimeError(f"stillrun: this call of {name} would run in eager: {reason}") from refusal
+        self.accelerator.require_eager(f"this call of {name} would run in eager, since {reason.rstrip('.')}. That")
+        token = is_passing_through.set(isinstance(refusal, ModeError | CallError))
+        try:
+            result = self.__wrapped__(*args, **kwargs)
+        finally:
+            is_passing_through.reset(token)
+        if isinstance(refusal, CallError):
+            refusal.remember()
+        if self.accelerator.note_eager(self.module, reason):
+            warnings.warn(f"stillrun: such calls of {name} run in eager: {reason}", stacklevel=5)
         return result
-
-
-def is_being_traced() -> bool:
-    """By this thread. A tracer wants to see the module's own operators."""
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )

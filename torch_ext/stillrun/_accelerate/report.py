@@ -1,12 +1,16 @@
 """What `status` tells."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stillrun import _C
+from stillrun._accelerate import graph
+from stillrun._fx.builder import example_of
 from stillrun._model import Model
+from stillrun._weights.executable import Build
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,12 +19,21 @@ class Graph:
 
     module: str
     call: str
-    model: Model = field(repr=False)  # It takes one tuple: the tensors of the call, and those of its cache.
-    _examples: list[tuple[str, list[int]]] = field(repr=False)
+    model: Model = field(repr=False)  # It takes one tuple: the call's tensors, its cache's and the module's state.
+    _example: tuple[Any, ...] = field(repr=False)
 
-    def example(self) -> tuple[Tensor, ...]:
-        """Zeros, in the dtypes and sizes that it was captured with."""
-        return tuple(torch.zeros(shape, dtype=getattr(torch, dtype)) for dtype, shape in self._examples)
+    @staticmethod
+    def of(module: nn.Module, recorded: graph.Graph, build: Build) -> "Graph":
+        weights = recorded.recording.module.graph.find_nodes(op="placeholder")[len(recorded.example) :]
+        hollow = [example_of(weights[i]) for i in build.in_place]
+        in_place = [torch.zeros((), dtype=x.dtype).expand(x.shape) for x in hollow]
+        return Graph(type(module).__name__, recorded.description, build.model, (*recorded.example, *in_place))
+
+    def example(self) -> tuple[Any, ...]:
+        """An argument for the model, in the dtypes and sizes that it was captured with. It is mostly zeros."""
+        return tuple(
+            x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in self._example
+        )
 
     def explain(self) -> _C.Report:
         """Tell what a call on the example does."""

@@ -13,7 +13,7 @@ from stillrun._backend.frozen import Frozen
 from stillrun._backend.program import Graph, Program
 from stillrun._fx.builder import UnsupportedError
 from stillrun._fx.graph import is_functorch
-from stillrun._model.options import settings_of
+from stillrun._model.options import settings_of, without_precision
 
 warned: set[str] = set()
 
@@ -28,8 +28,8 @@ def backend(
     settings = settings_of({name: value for name, value in (options or {}).items() if name != "freeze"})
     try:
         check_is_inference(module)
-        program = Program(module, settings)
-        unfrozen = program.compile({})
+        program = Program(module)
+        unfrozen = program.translate({}).build(without_precision(settings)).forward
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0].removeprefix("stillrun: ")
         if cause not in warned:
@@ -37,7 +37,7 @@ def backend(
             warnings.warn(f"stillrun: {cause}. Such graphs run in eager mode.", stacklevel=2)
         return module.forward
     freezes = (options or {}).get("freeze") or settings.get("precision", "float32") != "float32"
-    graph = Frozen(program, inputs) if freezes else unfrozen
+    graph = Frozen(program, inputs, settings) if freezes else unfrozen
     return leaving_grad_mode(graph, module)
 
 

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from stillrun._fx.builder import Builder, UnsupportedError, type_of
 from stillrun._fx.graph import named_arguments, results_of, translate
-from stillrun._model import Method, StandIn
+from stillrun._weights.draft import Draft
 
 Graph = Callable[..., Any]
 
@@ -30,8 +30,7 @@ class Unboxed(fx.Interpreter):
 class Program:
     """Dynamo's graph of Python calls, traced again to ATen's operators."""
 
-    def __init__(self, module: fx.GraphModule, settings: dict[str, str]) -> None:
-        self.settings = settings
+    def __init__(self, module: fx.GraphModule) -> None:
         self.inputs = module.graph.find_nodes(op="placeholder")
         self.examples = [node.meta["example_value"] for node in self.inputs]
         examples = [unboxed(node) for node in self.inputs]
@@ -46,14 +45,15 @@ class Program:
         results = [node.meta.get("val") for node in results_of(self.module) if isinstance(node, fx.Node)]
         # A write through a result that views one of these must reach it, and no copy.
         self.viewed = {i for i, x in enumerate(traced) if any(share_storage(x, result) for result in results)}
-        self.statistics: set[int] = set()  # A norm in training writes to these, and leaves their version as it is.
+        # A norm in training writes to its statistics, and leaves their version as it is.
         for i, placeholder in enumerate(self.module.graph.find_nodes(op="placeholder")):
             for call in map(named_arguments, placeholder.users):
-                if placeholder in (call.get("running_mean"), call.get("running_var")):
-                    (self.written if call.get("training") or call.get("use_input_stats") else self.statistics).add(i)
+                is_training = call.get("training") or call.get("use_input_stats")
+                if is_training and placeholder in (call.get("running_mean"), call.get("running_var")):
+                    self.written.add(i)
 
-    def compile(self, constants: Mapping[int, Tensor]) -> Graph:
-        """It takes all the graph's arguments, and ignores those that are constants."""
+    def translate(self, constants: Mapping[int, Tensor]) -> Draft:
+        """Gives a program that takes all the graph's arguments, and ignores those that are constants."""
         builder = Builder()
         inputs = [builder.parameter(f"_v{i}", type_of(example)) for i, example in enumerate(self.examples)]
         for i, node in enumerate(self.inputs):
@@ -61,8 +61,7 @@ class Program:
                 inputs[i] = builder.value(constants[i])
             if unboxed(node) is not self.examples[i]:
                 inputs[i] = builder.convert(inputs[i], "float")
-        results = builder.tuple_of(translate(builder, self.module, inputs))
-        return Method(StandIn(builder.compile(results, self.settings)), "forward")
+        return builder.finish(builder.tuple_of(translate(builder, self.module, inputs)))
 
 
 def share_storage(a: Any, b: Any) -> bool:

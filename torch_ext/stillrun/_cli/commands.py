@@ -13,7 +13,9 @@ from stillrun._cli.streams import progress_bar
 from stillrun._model.files import ModelFile
 from stillrun._model.options import settings_of
 from stillrun._support.call import Call, examples_of
-from stillrun._weights import Quantization, quantize
+from stillrun._weights.draft import Draft
+from stillrun._weights.quantization import Quantization
+from stillrun._weights.weight_set import WeightSet
 
 Document = dict[str, Any]
 
@@ -27,21 +29,22 @@ class Subject(NamedTuple):
     call: Call
 
 
-def open_subject(options: Namespace, verify: bool = False) -> Subject:
+def open_subject(options: Namespace) -> Subject:
     file = ModelFile.of(options.model)
     exported = file.is_export()
     call = parse_inputs(options.input, options.seed)
     calibration = options.calibration and [
         parse_inputs([x], options.seed, "--calibration") for x in options.calibration
     ]
-    quantization = Quantization.of(settings_of({"precision": options.precision}), calibration, options.keep_float)
+    settings = settings_of({"precision": options.precision})
+    quantization = Quantization.of(settings, calibration, options.keep_float)
     original: Any
     if exported:
         original = file.read_export()
         fast = stillrun.compile(original)
     else:
-        fast = stillrun.load(options.model, verify=verify)
-        original = file.read_script(fast._engine)
+        fast = stillrun.load(options.model)
+        original = file.read_original(fast)
     examples = examples_of(original)
     if examples and not options.input:
         call = examples[0]
@@ -51,11 +54,13 @@ def open_subject(options: Namespace, verify: bool = False) -> Subject:
         raise ValueError(
             f"stillrun: the model takes ({', '.join(needed)}). Give an --input for each, such as --input float32:1x64"
         )
-    return Subject(quantize(fast, quantization, examples), original, call)
+    if quantization.precision != "float32":
+        fast = WeightSet(settings, quantization).build_and_measure(Draft.of(fast), examples)
+    return Subject(fast, original, call)
 
 
 def check(options: Namespace) -> Document:
-    fast, original, call = open_subject(options, verify=True)
+    fast, original, call = open_subject(options)
     try:
         difference = stillrun.check(fast, original, [call])
     except AssertionError as mismatch:

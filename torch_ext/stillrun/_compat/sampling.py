@@ -15,6 +15,7 @@ class TopP(TopPLogitsWarper):  # type: ignore[misc]
         return super().__call__(input_ids, scores) if any(row is None for row in rows) else torch.stack(rows)  # type: ignore[arg-type]
 
     def filter(self, scores: Tensor) -> Tensor | None:
+        """None for a row that is left to the library."""
         shares = scores.softmax(0)
         # However many tokens lie below this, they have at most `1 - top_p` between them.
         (places,) = (shares > (1 - self.top_p) / len(scores)).nonzero(as_tuple=True)
@@ -23,6 +24,8 @@ class TopP(TopPLogitsWarper):  # type: ignore[misc]
         best, order = scores[places].sort(descending=True)
         ranked = shares[places[order]].double()
         count = max(int((ranked.cumsum(0) - ranked < self.top_p).sum()), self.min_tokens_to_keep)
+        if count < len(best) and best[count] == best[count - 1]:  # The library's sort decides a tie, and is not stable.
+            return None
         return torch.full_like(scores, self.filter_value).index_put_((places[order[:count]],), best[:count])
 
 

@@ -1,7 +1,7 @@
 """The program that a translation makes: one `forward`, and the attributes that it reads."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,9 @@ import torch
 from torch import fx
 
 from stillrun import _C
-from stillrun._model.layout import NAMES
+from stillrun._model.layout import ATTRIBUTE, NAMES, Layout
+from stillrun._support.errors import GuardError
+from stillrun._weights.draft import Draft
 
 # A program has each of these as an integer.
 DTYPES: dict[object, int] = {
@@ -48,9 +50,7 @@ Block = Callable[[], Sequence[Any]]
 class Builder:
     """Wherever it takes a value, it also takes a Python object, which becomes a constant or an attribute."""
 
-    def __init__(self, packed: Mapping[str, torch.Tensor] | None = None) -> None:
-        """The weights whose names are in `packed` are replaced by those, and no precision rounds them."""
-        self.packed = packed or {}
+    def __init__(self) -> None:
         self.origin = ""  # the user's file and line for what is added next, which `explain` shows
         self._program = _C.ProgramBuilder()
         self._constants: dict[str, Value] = {}
@@ -82,8 +82,6 @@ class Builder:
         return self._typed(self._program.attribute(self._attributes[id(thing)][0]))
 
     def weight(self, thing: Any, name: str) -> Value:
-        if name in self.packed:
-            self.specs.append(_C.QuantSpec(thing := self.packed[name], 32))
         value = self.value(thing)
         self.add_name(thing, name)
         return value
@@ -131,7 +129,7 @@ class Builder:
         trip, *current = map(self._typed, self._program.begin_loop(self._ids([trips, condition, *carried])))
         return list(map(self._typed, self._program.end_loop(self._ids(body(trip, current)))))
 
-    def raise_if(self, condition: Any, message: str | Block, kind: type[Exception] = ValueError) -> None:
+    def raise_if(self, condition: Any, message: str | Block, kind: type[Exception] = GuardError) -> None:
         """A block gives the parts of the message, which only a failing call computes."""
 
         def fail() -> list[Value]:
@@ -140,14 +138,18 @@ class Builder:
                 first = self.primitive(
                     "aten::add", first, part if part.type == "str" else self.primitive("aten::str", part)
                 )
-            return self.call("prim::RaiseException", first, f"builtins.{kind.__name__}")
+            return self.call("prim::RaiseException", first, f"{kind.__module__.partition('.')[0]}.{kind.__name__}")
 
         self.branch(condition, fail)
 
-    def compile(self, result: Any, settings: dict[str, str]) -> _C.Engine:
+    def finish(self, result: Any, layout: Layout | None = None) -> Draft:
+        if layout:
+            self.add_attribute(ATTRIBUTE, layout.as_text())
         if self.names:
             self.add_attribute(NAMES, list(self.names), "List[Tuple[str, str]]")
-        return _C.Engine.from_program(self._program.finish(self.value(result).id), settings, self.specs)
+        tensors = {own: thing for own, thing in self._attributes.values() if isinstance(thing, torch.Tensor)}
+        names = [(name, tensors[own]) for own, name in self.names]
+        return Draft(self._program.finish(self.value(result).id), layout, self.specs, tensors, names)
 
     def _constant(self, thing: object) -> Value:
         if (key := repr(thing)) not in self._constants:

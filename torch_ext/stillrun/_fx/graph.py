@@ -16,7 +16,10 @@ from stillrun._fx.builder import Builder, UnsupportedError, Value, example_of, t
 from stillrun._fx.grouped_queries import unrepeated
 from stillrun._fx.higher_order import HigherOrder, casts_on_cpu
 from stillrun._fx.operators import aten, call, call_by_name
-from stillrun._fx.spellings import IGNORED, OUTER, PRIMITIVES, SQUEEZES
+from stillrun._fx.spellings import IGNORED, OUTER, PRIMITIVES, SQUEEZES, guard
+from stillrun._support.errors import DataGuardError
+
+OTHER_PATH = "stillrun: the graph was recorded on inputs for which the model takes another path"
 
 WITH_EFFECTS = torch.ops.higher_order.with_effects
 
@@ -70,7 +73,9 @@ class Translator:
             self.builder, "ne", self.builder.primitive("aten::dim", self.values[node]), example_of(node).dim()
         )
         self.builder.raise_if(
-            fault, "stillrun: squeeze met a size of 1 that the export did not foresee. Name the dimension"
+            fault,
+            "stillrun: squeeze met a size of 1 that the export did not foresee. Name the dimension",
+            DataGuardError,
         )
 
     def move_with_views(self, places: Mapping[fx.Node, Value]) -> None:
@@ -103,6 +108,11 @@ class Translator:
             return None
         if target is operator.getitem:
             return args[0][args[1]] if isinstance(args[0], list) else self.builder.primitive("aten::__getitem__", *args)
+        if target is guard:
+            self.builder.raise_if(compute(self.builder, "not", args[0]), OTHER_PATH, args[1])
+            return None
+        if target is len:
+            return self.builder.primitive("aten::len", args[0])
         if target in (aten._assert_scalar.default, aten._assert_async.msg):
             self.builder.raise_if(compute(self.builder, "not", args[0]), args[1], RuntimeError)
             return None

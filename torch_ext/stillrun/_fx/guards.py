@@ -93,6 +93,9 @@ def check_kind(builder: Builder, leaf: Leaf) -> None:
         refuse_if(builder, compute(builder, "ne", rank.read(builder), example.dim()), [rank], str(example.dim()))
     elif isinstance(example, float) and math.isnan(example):
         refuse_if(builder, compute(builder, "eq", leaf.value, leaf.value), [itself], "nan")
+    elif isinstance(example, float) and example == 0:  # Its sign can reach a result.
+        texts = [builder.primitive("aten::str", number) for number in (leaf.value, example)]
+        refuse_if(builder, compute(builder, "ne", *texts), [itself], repr(example))
     elif not isinstance(example, torch.SymInt | None):
         refuse_if(builder, compute(builder, "ne", leaf.value, example), [itself], repr(example))
 

@@ -1,7 +1,7 @@
-"""Compiles an `ExportedProgram`."""
+"""Translates an `ExportedProgram`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,18 +24,16 @@ from stillrun._fx.operators import aten, call
 from stillrun._fx.quantized import with_plain_layers
 from stillrun._fx.signature import Signature
 from stillrun._fx.spellings import SQUEEZES
-from stillrun._model import Model
-from stillrun._model.layout import ATTRIBUTE, Conventions
+from stillrun._model.layout import Conventions
+from stillrun._weights.draft import Draft
 
 
-def compile_exports(
+def translate_exports(
     exports: Sequence["Export"],
-    settings: dict[str, str],
     conventions: Conventions | None = None,
     exact: bool = False,
-    packed: Mapping[str, torch.Tensor] | None = None,
-) -> Model:
-    """They are of one module, for different sizes. A call takes the first that fits.
+) -> Draft:
+    """Makes one program of the exports of a module for different sizes. A call takes the first that fits.
 
     With `exact`, quantised layers stay the operators that they are spelled with.
     """
@@ -43,7 +41,7 @@ def compile_exports(
     out_spec = last.program.call_spec.out_spec
     if any(export.program.call_spec.out_spec != out_spec for export in exports):
         raise UnsupportedError("stillrun: the result nests in another way at another size")
-    builder = Builder(packed)
+    builder = Builder()
     names = getattr(last.program.module_call_graph[0].signature, "forward_arg_names", None)
     signature = Signature(builder, names, last.program.call_spec.in_spec, last.input_examples())
     for leaf in signature.leaves:
@@ -51,7 +49,7 @@ def compile_exports(
     guards = [export.guards(signature) for export in exports]
 
     def first_that_fits(index: int) -> list[Value]:
-        add_graph = partial(exports[index].add_graph, builder, signature, exact or settings.get("linear") == "blas")
+        add_graph = partial(exports[index].add_graph, builder, signature, exact)
         if index + 1 < len(exports):
             return builder.branch(all_hold(builder, guards[index]), add_graph, partial(first_that_fits, index + 1))
         if index == 0:
@@ -62,9 +60,7 @@ def compile_exports(
 
     result = signature.result(out_spec, first_that_fits(0), last.result_examples())
     signature.describe_leaves(out_spec, last.result_examples())
-    if layout := signature.layout(conventions or Conventions()):
-        builder.add_attribute(ATTRIBUTE, layout.as_text())
-    return Model(builder.compile(result, settings), layout)
+    return builder.finish(result, signature.layout(conventions or Conventions()))
 
 
 def enforce(builder: Builder, guards: Sequence[Guard]) -> tuple[()]:

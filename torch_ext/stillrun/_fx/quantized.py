@@ -137,7 +137,7 @@ class Rewriter:
         scaled = only_user(node)
         while scaled and scaled.target in (aten.sub.Tensor, aten.sub_.Tensor, *CASTS):
             scaled = only_user(scaled)
-        chooser = getattr(rounded.args[2], "args", [None])[0] if is_a(rounded, "quantize_affine") else None
+        chooser = next(iter(getattr(rounded.args[2], "args", ())), None) if is_a(rounded, "quantize_affine") else None
         mapping = chooser.args[1] if is_a(chooser, "choose_qparams_affine") else None  # type: ignore[union-attr]
         if integers is None or not mapping or not scaled or scaled.target is not aten.mul.Tensor:
             return

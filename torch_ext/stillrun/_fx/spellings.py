@@ -7,6 +7,13 @@ from torch._ops import OpOverload
 
 aten = torch.ops.aten
 
+
+def guard(holds: bool, kind: type[Exception]) -> None:
+    """The node by which a recording says what Python relied on."""
+    if not holds:
+        raise kind
+
+
 # Checks that the guards on the inputs make needless, and bookkeeping.
 IGNORED = {
     aten._assert_tensor_metadata.default,
@@ -19,6 +26,7 @@ IGNORED = {
 }
 
 PRIMITIVES = {
+    aten.dim.default: "aten::dim",
     aten.sym_size.int: "aten::size",
     aten.sym_stride.int: "aten::stride",
     aten.sym_numel.default: "aten::numel",

@@ -1,17 +1,40 @@
-"""What `accelerate` knows of transformers and sentence-transformers. It imports neither."""
+"""What `accelerate` knows of transformers, sentence-transformers and PEFT. It imports none of them."""
 
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
 
+from stillrun._support.call import Call
+
 PROCESSORS = "_get_logits_processor"
+HOOKS_INSTALLED = "_output_capturing_hooks_installed"  # transformers adds those hooks when it first needs them.
+CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
+
+# The methods of these libraries' base classes call no part of a model but through its entry points.
+GENERIC = (
+    "torch.",
+    "peft.",
+    "transformers.modeling_utils",
+    "transformers.generation",
+    "transformers.integrations",
+    "transformers.utils",
+)
+STARS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 def comes_from(thing: object, package: str, name: str = "") -> bool:
     """Whether it is an instance of a class of that package, and of that name if one is given."""
-    bases = type(thing).__mro__
-    return any(base.__module__.partition(".")[0] == package and name in ("", base.__name__) for base in bases)
+    return descends_from(type(thing), package, name)  # type: ignore[arg-type]
+
+
+@cache
+def descends_from(kind: type, package: str, name: str) -> bool:
+    return any(base.__module__.partition(".")[0] == package and name in ("", base.__name__) for base in kind.__mro__)
 
 
 def models_in(obj: Any) -> list[nn.Module]:
@@ -40,23 +63,75 @@ def is_encoder_decoder(module: nn.Module) -> bool:
     )
 
 
-def entry_paths(root: Any) -> list[str]:
-    """Of the modules that are called from outside. `generate` calls an encoder apart."""
-    encoder = root.get_encoder() if is_encoder_decoder(root) and hasattr(root, "generate") else root
-    return ["", *(path for path, module in root.named_modules() if path and module is encoder)]
+def entry_points(root: Any) -> list[nn.Module]:
+    """The modules that are called from outside, and not just by their parent's `forward`.
+
+    Those are the models of transformers within it, an encoder, and the parts that their other methods call.
+    """
+    found = [root, *(part for part in root.modules() if comes_from(part, "transformers", "PreTrainedModel"))]
+    found += [part.get_encoder() for part in found if is_encoder_decoder(part) and hasattr(part, "generate")]
+    return list(dict.fromkeys([*found, *(part for module in found for part in parts_called_apart(module))]))
+
+
+def parts_called_apart(module: nn.Module) -> Iterator[nn.Module]:
+    """Such as the towers of CLIP, which `get_text_features` calls. The names in a method's code tell."""
+    methods = {
+        name: inspect.unwrap(method).__code__
+        for base in reversed(type(module).__mro__)
+        if not base.__module__.startswith(GENERIC)
+        for name, method in vars(base).items()
+        if inspect.isfunction(method) and inspect.isfunction(inspect.unwrap(method)) and name != "forward"
+    }
+    pending = [code for name, code in methods.items() if not name.startswith(("_", "set_")) and takes_arguments(code)]
+    names: set[str] = set()
+    while pending:
+        code = pending.pop()
+        pending += [part for part in code.co_consts if isinstance(part, CodeType)]
+        pending += [methods[name] for name in {*code.co_names} - names if name in methods]
+        names.update(code.co_names)
+
+    def named_within(parent: nn.Module) -> Iterator[nn.Module]:
+        is_container = isinstance(parent, nn.ModuleList | nn.ModuleDict)
+        for name, child in parent.named_children():
+            if is_container or name in names:
+                is_callable = type(child).forward is not nn.Module.forward and not isinstance(
+                    child, torch.jit.ScriptModule
+                )
+                yield from [child] if is_callable and any(True for _ in child.parameters()) else []
+                yield from named_within(child)
+
+    return named_within(module)
+
+
+def takes_arguments(method: CodeType) -> bool:
+    return method.co_argcount + method.co_kwonlyargcount > 1 or bool(method.co_flags & STARS)
+
+
+def cache_keyword(kwargs: dict[str, Any]) -> str | None:
+    """That under which a call gives a cache of transformers, if it does."""
+    for name in CACHE_KEYWORDS:
+        if kwargs.get(name) is not None and comes_from(kwargs[name], "transformers", "Cache"):
+            return name
+    return None
+
+
+def without_tokenizer(forward: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`generate` takes one for its stop strings, and hands it on among the keywords that `forward` does not name."""
+    if "tokenizer" not in kwargs or not comes_from(getattr(forward, "__self__", None), "transformers"):
+        return kwargs
+    is_named = "tokenizer" in getattr(getattr(inspect.unwrap(forward), "__code__", None), "co_varnames", ())
+    return kwargs if is_named else {name: value for name, value in kwargs.items() if name != "tokenizer"}
+
+
+def check_calibration(obj: object, calibration: Sequence[Call]) -> None:
+    if not isinstance(obj, nn.Module) or comes_from(obj, "sentence_transformers"):
+        if any(call.args and not call.tensors() for call in calibration):
+            raise TypeError(
+                "stillrun: calibration takes the arguments of the model's forward, and no texts. Tokenise them first, "
+                'as in obj.tokenizer(texts, padding=True, return_tensors="pt")'
+            )
 
 
 def is_own_hook(hook: object) -> bool:
     """transformers collects hidden states by hooks, which a capture carries out."""
     return str(getattr(hook, "__module__", "")).startswith("transformers.")
-
-
-def install_shortcuts(root: nn.Module) -> None:
-    if comes_from(root, "transformers", "GenerationMixin"):
-        from stillrun._compat.sampling import Processors
-
-        vars(root)[PROCESSORS] = Processors(root)
-
-
-def remove_shortcuts(root: nn.Module) -> None:
-    vars(root).pop(PROCESSORS, None)

@@ -16,6 +16,7 @@ CACHES = "transformers.cache_utils"
 HALVES = ("self_attention_cache", "cross_attention_cache")
 PARTS = ("key_cache", "value_cache", "lengths")
 LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
+COUNTERS = ("cumulative_length",)  # The attributes of a layer that grow with each call.
 
 
 class Format(NamedTuple):

@@ -101,13 +101,13 @@ class Model(_C.Caller, torch.jit.ScriptModule):
         return self._engine.report(*self._arguments(args, kwargs), True)
 
     def save(
-        self, path: str | os.PathLike[str] | IO[bytes], *, packed: bool = False, _extra_files: object = None
+        self, path: str | os.PathLike[str] | IO[bytes], *, packed: bool = True, _extra_files: object = None
     ) -> None:
         """Write the model, its current state and its options, for `stillrun.load` and for C++ on any CPU.
 
         `path` has the old contents or the new, never a part. It may also be a file object that is open for writing.
-        `packed=True` writes format 2, which loads in milliseconds, and so does a model with rounded weights. Otherwise
-        the file is a TorchScript archive.
+        The file is in format 2, which loads in milliseconds. For a model that came from a script and has no rounded
+        weights, `packed=False` writes a TorchScript archive instead.
         """
         if _extra_files:  # torch.jit.save passes them
             raise TypeError("stillrun: a saved model holds no extra files")
@@ -149,7 +149,7 @@ class Model(_C.Caller, torch.jit.ScriptModule):
         return self._stand_in.module._concrete_type
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return unpickle, (self._engine.to_bytes(False), bool(self._layout and self._layout.is_plain))
+        return unpickle, (self._engine.to_bytes(True), bool(self._layout and self._layout.is_plain))
 
     def __copy__(self) -> "Model":
         return Model(self._engine, self._layout)

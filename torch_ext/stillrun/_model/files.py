@@ -15,6 +15,7 @@ import torch
 
 from stillrun import _C
 from stillrun._compat.torchscript import SAVERS, load_script
+from stillrun._model import Model
 
 SAVE_IT = f"save it with {SAVERS}"
 BUILD_IT = f"Build the model, give it these weights with load_state_dict, and {SAVE_IT}"
@@ -84,12 +85,12 @@ class ModelFile:
             return _C.Engine.from_bytes(self.content, self.name, settings, verify)
         return _C.Engine.from_file(str(self.content), settings, mmap, verify)
 
-    def read_script(self, engine: _C.Engine) -> torch.jit.ScriptModule:
-        """The file as TorchScript runs it. `engine` is what was loaded from it, and writes format 2 out as that."""
+    def read_original(self, model: Model) -> torch.jit.ScriptModule:
+        """What the model that was loaded from it is checked against: the script, or the same program on ATen alone."""
         with self.open() as file:
             is_packed = kind_of(file) == "packed"
             file.seek(0)
-            return load_script(io.BytesIO(engine.to_script_bytes()) if is_packed else file)
+            return Model(model._engine.reference(), model._layout) if is_packed else load_script(file)
 
     def read_export(self) -> torch.export.ExportedProgram:
         from stillrun._model.exported_archive import read_program  # here, since it takes seconds to import
@@ -107,7 +108,7 @@ def kind_of(file: IO[bytes]) -> str:
     if head.startswith(b"PK"):
         try:
             return kind_of_archive(zipfile.ZipFile(file))
-        except (zipfile.BadZipFile, OSError):
+        except (zipfile.BadZipFile, OSError, UnicodeDecodeError, NotImplementedError):
             return DAMAGED
     return kind_of_pickle(file) if head.startswith(b"\x80") else FOREIGN
 

@@ -1,7 +1,7 @@
 """How far a compiled model's answers lie from those of its original."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,8 @@ HALF_EAGER_ERROR = 0.1
 
 # Fewer numbers may all be near zero by chance, so their own norm says little.
 FEWEST_ALONE = 32
+
+BLOCK = 1 << 16  # elements
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,25 @@ def worst(differences: Iterable[Difference]) -> Difference:
     return max(differences, key=severity, default=Difference())
 
 
+def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Of tensors of one shape, so that comparing them takes little memory."""
+    return zip(*(x.reshape(-1).split(BLOCK) for x in tensors), strict=True)
+
+
+def widened(values: Tensor) -> Tensor:
+    return values.to(torch.complex128 if values.is_complex() else torch.float64)
+
+
+def sizes_of(values: Tensor) -> Tensor:
+    """0 for what is not finite."""
+    return widened(values).abs().nan_to_num_(0, 0)
+
+
+def errors_of(got: Tensor, expected: Tensor) -> Tensor:
+    same = (got == expected) | (got.isnan() & expected.isnan())
+    return (widened(got) - widened(expected)).abs().nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
+
+
 def relative_error(got: Any, expected: Any) -> float:
     """The norm of the difference of all floating tensors, over that of the expected ones. Masks do not count."""
     differences, norms = 0.0, 0.0
@@ -59,11 +80,11 @@ def relative_error(got: Any, expected: Any) -> float:
         if isinstance(theirs, Tensor) and (theirs.is_floating_point() or theirs.is_complex()) and theirs.numel():
             if describe(ours) != describe(theirs):
                 return math.inf
-            ours, theirs = (x.to_dense().to(torch.promote_types(x.dtype, torch.float64)) for x in (ours, theirs))
-            sizes = theirs.abs().nan_to_num(0, 0)
-            same = (ours == theirs) | (ours.isnan() & theirs.isnan())
-            differences += float((ours - theirs).abs().masked_fill(same, 0).nan_to_num(math.inf).square().sum())
-            norms += float(sizes.masked_fill(sizes > scale_of(sizes), 0).square().sum())
+            scale = scale_of(theirs.to_dense())
+            for our_block, their_block in blocks(ours.to_dense(), theirs.to_dense()):
+                sizes = sizes_of(their_block)
+                differences += float(errors_of(our_block, their_block).square().sum())
+                norms += float(sizes.masked_fill_(sizes > scale, 0).square().sum())
     return math.sqrt(differences / norms) if norms else math.inf if differences else 0.0
 
 
@@ -121,24 +142,30 @@ def compare_leaves(got: Any, expected: Any, place: str) -> Difference:
     got, expected = (x.dequantize() if x.is_quantized else x.to_dense() for x in (got, expected))
     rounds = expected.is_floating_point() or expected.is_complex()
     relative = TOLERANCES[expected.real.element_size()] if rounds else 0.0
-    wide = torch.complex128 if expected.is_complex() else torch.float64
-    ours, theirs = got.to(wide), expected.to(wide)
-    same = (ours == theirs) | (ours.isnan() & theirs.isnan()) if rounds else got == expected
-    errors = (ours - theirs).abs().nan_to_num(math.inf, math.inf).clamp_min(0 if rounds else 1).masked_fill(same, 0)
-    sizes = theirs.abs().nan_to_num(0, 0)
-    tolerances = relative * (sizes + scale_of(sizes) / 10)
-    shares = (errors / tolerances.clamp_min(1e-30)).flatten()
-    index = tuple(int(i) for i in torch.unravel_index(shares.argmax(), errors.shape)) if errors.dim() else ()
-    given, wanted = (f"{x[index].item():.7g}" if rounds else str(x[index].item()) for x in (got, expected))
-    return Difference(place + str(list(index) or ""), given, wanted, float(errors[index]), float(tolerances[index]))
+    floor = scale_of(expected) / 10 if rounds else 0.0
+
+    def worst_in(number: int, ours: Tensor, theirs: Tensor) -> Difference:
+        errors = errors_of(ours, theirs) if rounds else errors_of(ours, theirs).clamp_min(1) * (ours != theirs)
+        tolerances = relative * (sizes_of(theirs) + floor)
+        at = int((errors / tolerances.clamp_min(1e-30)).argmax())
+        index = [(number * BLOCK + at) // math.prod(got.shape[i + 1 :]) % size for i, size in enumerate(got.shape)]
+        given, wanted = (f"{x[at].item():.7g}" if rounds else str(x[at].item()) for x in (ours, theirs))
+        return Difference(place + str(index or ""), given, wanted, float(errors[at]), float(tolerances[at]))
+
+    return worst(worst_in(number, *pair) for number, pair in enumerate(blocks(got, expected)))
 
 
-def scale_of(sizes: Tensor) -> Tensor:
-    """The largest, unless it stands so far above all the rest that it is a mask's value, such as -1e9."""
-    largest = sizes.max()
-    second = sizes.masked_fill(sizes > largest / 1000, 0).max()
-    is_mask = largest >= 1e4 and second > 0 and sizes[sizes > second].min() >= 0.9 * largest
-    return second if is_mask else largest
+def scale_of(values: Tensor) -> float:
+    """The largest size, unless it stands so far above all the rest that it is a mask's value, such as -1e9."""
+    largest = max(float(sizes_of(block).max()) for (block,) in blocks(values))
+    if largest < 1e4:
+        return largest
+    below, above = 0.0, largest  # The sizes on either side of a thousandth of the largest.
+    for (block,) in blocks(values):
+        is_large = (sizes := sizes_of(block)) > largest / 1000
+        below = max(below, float(sizes.masked_fill(is_large, 0).max()))
+        above = min(above, float(sizes.masked_fill(~is_large, largest).min()))
+    return below if below > 0 and above >= 0.9 * largest else largest
 
 
 def describe(leaf: Any) -> str:

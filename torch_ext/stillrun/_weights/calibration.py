@@ -24,7 +24,7 @@ PROBING_CALLS = 2
 
 
 def rounded(model: Model, precision: str, specs: Sequence[_C.QuantSpec]) -> Model:
-    return Model(model._engine.quantized({"precision": precision}, specs), model._layout)
+    return Model(model._engine.rebuilt({"precision": precision}, specs), model._layout)
 
 
 def results(model: Model, calls: Sequence[Call]) -> list[Any]:
@@ -33,6 +33,8 @@ def results(model: Model, calls: Sequence[Call]) -> list[Any]:
 
 
 class Calibration:
+    """Real inputs of an unrounded model, with its answers to them."""
+
     def __init__(self, model: Model, calls: Sequence[Call]) -> None:
         self.model, self.calls = model, calls
         self.expected: list[Any] = []
@@ -47,6 +49,13 @@ class Calibration:
         return rounding_error(results(candidate, self.calls[:count]), self.expected[:count])
 
     def search(self, precision: str, kept: list[_C.QuantSpec]) -> Model:
+        """Gives the rounded model, which knows its error. `kept` are the weights to leave as they are."""
+        model, model._error = self.best(precision, kept)
+        return model
+
+    def best(self, precision: str, kept: list[_C.QuantSpec]) -> tuple[Model, float]:
+        if precision == "bfloat16":
+            return (only := rounded(self.model, precision, kept)), self.error_of(only)
         bits = 4 if precision == "int4" else 8
         families = families_of(observe(self.model, self.calls), bits)
 
@@ -58,9 +67,9 @@ class Calibration:
         for limit in LAYER_LIMITS[bits]:
             candidate, error = attempt(limit)
             if error <= GOOD_ERRORS[bits]:
-                return candidate
+                return candidate, error
         finer, finer_error = attempt(limit, self.costliest(families, kept, bits, error))
-        return finer if finer_error < error else candidate
+        return (finer, finer_error) if finer_error < error else (candidate, error)
 
     def costliest(self, families: list[Family], kept: list[_C.QuantSpec], bits: int, error: float) -> list[Family]:
         """Those that save the most error for their size, until what is left is good. Squares of errors add up."""

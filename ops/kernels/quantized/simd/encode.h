@@ -45,4 +45,51 @@ STILLRUN_INLINE Vec watch(Vec zeros, Vec x) {
   return fma(x, Vec{}, zeros);
 }
 
+/// The least and the greatest of 0 and some values. It passes over NaN.
+struct Bounds {
+  Vec lows{}, highs{};
+
+  STILLRUN_INLINE void add(Vec x) {
+    lows = at_most(lows, x);
+    highs = at_least(highs, x);
+  }
+
+  float low() const {
+    return across_lanes(lows, [](Vec a, Vec b) { return at_most(a, b); })[0];
+  }
+  float high() const {
+    return across_lanes(highs, [](Vec a, Vec b) { return at_least(a, b); })[0];
+  }
+
+  /// Rounding the zero may move either end of a range by half a step, so one step beyond the bytes is no clipping.
+  STILLRUN_INLINE Ints exceed(Vec top) const { return (lows < -1) | (highs > top + 1); }
+};
+
+/// Sums up how far some values lie beyond the bytes from 0 to `top`.
+struct Excess {
+  Bounds most;
+  Vec squares{};
+
+  STILLRUN_INLINE void add(Vec x, Vec top) {
+    const Vec beyond = x - at_most(at_least(x, Vec{}), top);
+    most.add(beyond);
+    squares = fma(beyond, beyond, squares);
+  }
+
+  /// Several tasks may do this to one sample.
+  void report(Clipping& clipping) const {
+    const auto raise = [](float& known, float value) {
+      float seen = 0;
+      while (seen < value &&
+             !__atomic_compare_exchange(&known, &seen, &value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+      }
+    };
+    constexpr float kMost = 0x1p40F;  // It is more than any sample is allowed.
+    const float sum = sum_of_lanes(squares)[0];
+    __atomic_fetch_add(&clipping.squares, static_cast<uint64_t>(sum < kMost ? sum : kMost), __ATOMIC_RELAXED);
+    raise(clipping.below, -most.low());
+    raise(clipping.above, most.high());
+  }
+};
+
 }  // namespace stillrun::kernels::STILLRUN_ISA

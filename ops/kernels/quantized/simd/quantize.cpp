@@ -23,24 +23,10 @@ STILLRUN_INLINE void for_each_vector(const float* row, const float* factors, int
   }
 }
 
-/// It passes over NaN.
-struct Bounds {
-  Vec lows{}, highs{};
-
-  STILLRUN_INLINE void add(Vec x) {
-    lows = at_most(lows, x);
-    highs = at_least(highs, x);
-  }
-
-  float low() const {
-    return across_lanes(lows, [](Vec a, Vec b) { return at_most(a, b); })[0];
-  }
-  float high() const {
-    return across_lanes(highs, [](Vec a, Vec b) { return at_least(a, b); })[0];
-  }
-};
-
-STILLRUN_INLINE Vec encode_part(const FloatRows& rows, int64_t row, int64_t begin, int64_t end, QuantParams scale) {
+/// Shows `see` each vector before it is rounded. The result is 0 if all values are finite.
+template <class See>
+STILLRUN_INLINE Vec encode_part(const FloatRows& rows, int64_t row, int64_t begin, int64_t end, QuantParams scale,
+                                See see) {
   constexpr int kVectors = 4;
   const Vec factor = splat(1 / scale.scale), zero = splat(static_cast<float>(scale.zero)), top = splat(rows.top);
   const float* const floats = rows.data + row * rows.stride;
@@ -53,12 +39,14 @@ STILLRUN_INLINE Vec encode_part(const FloatRows& rows, int64_t row, int64_t begi
       const int64_t i = begin + v * kLanes;
       x[v] = fma(load(floats + i), rows.factors != nullptr ? factor * load(rows.factors + i) : factor, zero);
       own = watch(own, load(floats + i));
+      see(x[v]);
     }
     zeros += own;
     store_quantized(quantized + begin, x, top);
   }
   for_each_vector(floats, rows.factors, begin, end, [&](Vec x, int64_t i, int64_t count) {
     zeros = watch(zeros, x);
+    see(fma(x, factor, zero));
     store_quantized(quantized + i, fma(x, factor, zero), top, count);
   });
   return zeros;
@@ -74,11 +62,18 @@ void measure(const FloatRows& rows, float& low, float& high) {
   high = bounds.high();
 }
 
-bool encode(const FloatRows& given, QuantParams scale) {
+bool encode(const FloatRows& given, QuantParams scale, Clipping* clipping) {
   const FloatRows rows = given;  // A store of bytes could be to anything that has an address.
+  const Vec top = splat(rows.top);
   Vec zeros{};
   for (int64_t row = 0; row < rows.count; ++row) {
-    zeros += encode_part(rows, row, 0, rows.width, scale);
+    Bounds bounds;
+    zeros += encode_part(rows, row, 0, rows.width, scale, [&](Vec x) { bounds.add(x); });
+    if (clipping != nullptr && any(bounds.exceed(top))) [[unlikely]] {
+      Excess excess;
+      encode_part(rows, row, 0, rows.width, scale, [&](Vec x) { excess.add(x, top); });
+      excess.report(*clipping);
+    }
   }
   return !any(zeros != zeros);
 }
@@ -95,7 +90,7 @@ void encode_groups(const FloatRows& given, int64_t group, QuantParams* scales) {
       *next++ = scale_for(bounds.low(), bounds.high(), rows.top);
     }
     for (int64_t begin = 0; begin < rows.width; begin += group, ++scales) {
-      if (const Vec zeros = encode_part(rows, row, begin, lesser(begin + group, rows.width), *scales);
+      if (const Vec zeros = encode_part(rows, row, begin, lesser(begin + group, rows.width), *scales, [](Vec) {});
           any(zeros != zeros)) {
         spoil(*scales);
       }

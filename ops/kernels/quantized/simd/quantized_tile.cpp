@@ -159,7 +159,7 @@ template <Dot kDot, int Rows, int Vectors>
     } while (++segment != end);
 
     const auto scale = [&](int row) __attribute__((always_inline)) {
-      return splat(strip.a_scales[row][group].scale);
+      return splat(strip.a_scales[row][group].scale * strip.a_gain);
     };
     if constexpr (kDot == Dot::BFloat16) {
       for_each_register<Rows, Vectors>([&](int row, int v) { totals[row][v] = from_bits(sums[row][v]); });
@@ -185,25 +185,43 @@ STILLRUN_INLINE void add_quantized(Tile<Rows, Vectors>& sums, const QuantizedStr
   });
 }
 
+/// For a row that has a value beyond its scale, or one that is not finite.
+template <int Vectors>
+[[gnu::noinline, gnu::cold]] void report_row(const QuantizedStrip& strip, int row, const Vec (&values)[Vectors],
+                                             bool is_finite) {
+  if (!is_finite) {
+    spoil(*strip.out_scales[row]);
+  } else if (strip.clipping != nullptr) {
+    Excess excess;
+    for (const Vec x : values) {
+      excess.add(strip.is_rectified ? at_least(x, Vec{}) : x, splat(strip.out_top));
+    }
+    excess.report(strip.clipping[strip.out_scales[row] - strip.first_out_scale]);
+  }
+}
+
 template <int Rows, int Vectors>
 STILLRUN_INLINE void encode(Tile<Rows, Vectors>& sums, const QuantizedStrip& strip, int64_t column, int64_t last) {
-  const Vec zero = splat(strip.out_zero), top = splat(strip.out_top);
-  Vec factors[Vectors];
-  STILLRUN_UNROLL
-  for (int v = 0; v < Vectors; ++v) {
-    factors[v] = load(strip.encode + column + v * kLanes);
-  }
+  const Vec top = splat(strip.out_top);
+  const bool is_rectified = strip.is_rectified, is_widened = strip.widened_from != 0;
   STILLRUN_UNROLL
   for (int row = 0; row < Rows; ++row) {
     uint8_t* const quantized = reinterpret_cast<uint8_t*>(strip.out[row]) + column;
     if (last < kLanes) {
       sums[row][Vectors - 1] = first_lanes(sums[row][Vectors - 1], last, Vec{});
     }
-    Vec zeros{};
+    Vec zero = splat(strip.out_zero), zeros{};
+    if (is_widened) [[unlikely]] {
+      const QuantParams own = load_scale(*strip.out_scales[row]);
+      zero = splat(static_cast<float>(own.zero));
+      for_each_register<1, Vectors>([&](int, int v) { sums[row][v] *= strip.widened_from / own.scale; });
+    }
+    Bounds bounds;
     STILLRUN_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       zeros = watch(zeros, sums[row][v]);
-      sums[row][v] = fma(sums[row][v], factors[v], zero);
+      sums[row][v] = fma(sums[row][v], load(strip.encode + column + v * kLanes), zero);
+      bounds.highs = v == 0 ? sums[row][v] : at_least(bounds.highs, sums[row][v]);
     }
     if (last >= kLanes) [[likely]] {
       store_quantized(quantized, sums[row], top);
@@ -213,8 +231,13 @@ STILLRUN_INLINE void encode(Tile<Rows, Vectors>& sums, const QuantizedStrip& str
         store_quantized(quantized + v * kLanes, sums[row][v], top, v == Vectors - 1 ? last : kLanes);
       }
     }
-    if (any(zeros != zeros)) [[unlikely]] {
-      spoil(*strip.out_scales[row]);
+    if (!is_rectified) {
+      for_each_register<1, Vectors>([&](int, int v) { bounds.highs = at_least(bounds.highs, top - sums[row][v]); });
+    }
+    if (any(~(bounds.highs + zeros <= top + 1))) [[unlikely]] {
+      Vec values[Vectors];
+      for_each_register<1, Vectors>([&](int, int v) { values[v] = sums[row][v]; });
+      report_row(strip, row, values, !any(zeros != zeros));
     }
   }
 }
@@ -292,7 +315,7 @@ void combine(const ColumnFactors& factors, float* scale, float* bias) {
     const Vec term = factors.bias != nullptr ? load_up_to(factors.bias + column, left) : Vec{};
     const float* own =
         factors.scales == nullptr ? nullptr : factors.scales + column / kPanel * factors.panel_stride + column % kPanel;
-    store(scale + column, own != nullptr ? factor * load(own) : factor);
+    store(scale + column, own != nullptr ? factor * load(own) * factors.gain : factor);
     store(bias + column, own != nullptr ? fma(factor, load(own + kPanel), term) : term);
   }
 }

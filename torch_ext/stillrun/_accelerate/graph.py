@@ -1,0 +1,147 @@
+"""One recorded graph of an accelerated module: when it holds, and how a call runs on it."""
+
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from stillrun._capture.dependencies import Dependencies, Snapshot
+from stillrun._capture.recording import Recording
+from stillrun._fx.builder import Builder, example_of, type_of
+from stillrun._fx.graph import translate
+from stillrun._fx.quantized import with_plain_layers
+from stillrun._trees.flat import Assembler, Flat
+from stillrun._weights.draft import Draft
+from stillrun._weights.executable import Build, Executable
+from stillrun._weights.weight_set import WeightSet
+
+MOST_REMEMBERED_SIZES = 1024
+
+clock = count()
+
+
+class Watcher:
+    """Has the current snapshot of some dependencies, for all the graphs that share them."""
+
+    def __init__(self, module: nn.Module, dependencies: Dependencies, watchers: "Watchers") -> None:
+        self.module, self.dependencies, self.watchers = module, dependencies, watchers
+        # With the weights that each graph finds in it, or None for a graph that it contradicts.
+        self.seen: tuple[Snapshot, WeakKeyDictionary[Graph, list[Tensor] | None]] | None = None
+
+    def current(self) -> tuple[Snapshot, "WeakKeyDictionary[Graph, list[Tensor] | None]"]:
+        if (seen := self.seen) and seen[0].is_current():
+            return seen
+        with self.watchers.lock:
+            self.watchers.forget_stale()
+            self.seen = seen = self.seen or (Snapshot(self.module, self.dependencies), WeakKeyDictionary())
+            return seen
+
+
+class Watchers:
+    """Those of one accelerated model."""
+
+    def __init__(self, lock: Any) -> None:
+        self.lock = lock
+        self.all: WeakValueDictionary[tuple[int, Dependencies], Watcher] = WeakValueDictionary()
+
+    def of(self, module: nn.Module, dependencies: Dependencies) -> Watcher:
+        return self.all.setdefault((id(module), dependencies), Watcher(module, dependencies, self))
+
+    def forget_stale(self) -> None:
+        """A snapshot keeps alive the tensors that it saw."""
+        for watcher in list(self.all.values()):
+            if watcher.seen and not watcher.seen[0].is_current():
+                watcher.seen = None
+
+
+class Graph:
+    def __init__(
+        self, recording: Recording, tensors: Sequence[Tensor], watcher: Watcher, weights: WeightSet, root: nn.Module
+    ) -> None:
+        """`tensors` are the recording's weights, whose names are those in `root`."""
+        self.recording, self.watcher, self.root = recording, watcher, root
+        snapshot, _ = watcher.current()
+        self.facts = snapshot.facts
+        places = {id(tensor): place for place, tensor in enumerate(snapshot.tensors)}
+        self.sources = [places.get(id(tensor), tensor) for tensor in tensors]  # Some lie where no snapshot looks.
+        self.executable = Executable(weights, Translation(recording, len(tensors), root), recording.shared)
+        self.admitted: set[tuple[Any, ...]] = set()  # the sizes that have passed all guards
+        self.description, self.example = "", tuple[Any, ...]()
+        self.last_use = next(clock)
+
+    def weights(self) -> list[Tensor] | None:
+        """Those that the module has now. None if it has changed in another way since the recording."""
+        snapshot, found = self.watcher.current()
+        if self not in found:
+            with self.executable.weights.lock:
+                tensors = None
+                if snapshot.facts == self.facts:
+                    tensors = [snapshot.tensors[x] if isinstance(x, int) else x for x in self.sources]
+                    self.executable.forget_tensors()
+                found[self] = tensors
+        return found[self]
+
+    def run(self, flat: Flat, tensors: Sequence[Tensor]) -> tuple[Any, Any]:
+        """Gives the result and the new state. If a guard fails, the arguments and the module stay as they were."""
+        build, recording = self.executable.current(tensors), self.recording
+        if not recording.guards_follow_writes:
+            return self.call(build, flat, tensors)
+        sizes = sizes_of(flat)
+        if sizes in self.admitted:
+            return self.call(build, flat, tensors)
+        every = [*flat.leaves, *tensors]
+        backups = [(every[i], every[i].detach().clone()) for i in recording.written]
+        try:
+            result = self.call(build, flat, tensors)
+        except ValueError:
+            with torch.inference_mode():
+                for tensor, backup in backups:
+                    tensor.copy_(backup)
+            raise
+        if not recording.has_data_guards and len(self.admitted) < MOST_REMEMBERED_SIZES:
+            self.admitted.add(sizes)
+        return result
+
+    def call(self, build: Build, flat: Flat, tensors: Sequence[Tensor]) -> Any:
+        assembler = Assembler(build.model((*flat.leaves, *[tensors[i] for i in build.in_place])), flat.objects)
+        for edit in self.recording.edits:
+            assembler.fill(edit)
+        self.last_use = next(clock)
+        return assembler.build(self.recording.result)
+
+
+def sizes_of(flat: Flat) -> tuple[Any, ...]:
+    return tuple([leaf.shape for leaf in flat.leaves if isinstance(leaf, Tensor)])
+
+
+class Translation:
+    """Makes the program of a recording. It takes one tuple: the call's leaves, and the weights that are no constants."""
+
+    def __init__(self, recording: Recording, count: int, root: nn.Module) -> None:
+        self.module, self.root = recording.module, root
+        placeholders = self.module.graph.find_nodes(op="placeholder")
+        self.inputs, self.weights = placeholders[: len(placeholders) - count], placeholders[len(placeholders) - count :]
+
+    def __call__(self, tensors: Sequence[Tensor], constants: Mapping[int, Tensor]) -> Draft:
+        builder = Builder()
+        given = [*self.inputs, *(node for i, node in enumerate(self.weights) if i not in constants)]
+        whole = builder.parameter("tensors", f"Tuple[{', '.join(type_of(example_of(x)) for x in given) or '()'}]")
+        values: dict[str, Any] = {
+            x.name: value for x, value in zip(given, builder.call("prim::TupleUnpack", whole), strict=True)
+        }
+        held = {self.weights[i].name: tensor for i, tensor in constants.items()}
+        module = with_plain_layers(builder, self.module, held)
+        placeholders = module.graph.find_nodes(op="placeholder")
+        values |= {x.name: builder.value(held[x.name] if x.users else None) for x in placeholders if x.name in held}
+        by_source = {id(tensors[i]): tensor for i, tensor in constants.items()}
+        for name, tensor in named_tensors(self.root).items():
+            builder.add_name(by_source.get(id(tensor)), name)
+        return builder.finish(builder.tuple_of(translate(builder, module, [values[x.name] for x in placeholders])))
+
+
+def named_tensors(root: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and buffers, under every name that each has."""
+    return dict(root.named_parameters(remove_duplicate=False)) | dict(root.named_buffers(remove_duplicate=False))

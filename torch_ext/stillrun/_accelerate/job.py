@@ -1,0 +1,34 @@
+"""A call, as an entry point takes it."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from stillrun._capture.recording import Example, Recording
+
+# Whether an answer is the one that eager gives for the job.
+Agrees = Callable[[list[Any]], bool]
+
+
+def plain_call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return forward(*args, **kwargs)
+
+
+@dataclass(slots=True)
+class Job:
+    """What a graph is to compute: `function(forward, *arguments)`. The arguments start with `args` and `kwargs`."""
+
+    arguments: tuple[Any, ...]
+    function: Callable[..., Any] = plain_call
+    label: Hashable = None  # Whatever else the function depends on.
+    scratch: Sequence[Tensor] = ()  # Arguments whose writes need no undoing.
+    # The user's own call, given `forward`, if the function only stands for that.
+    in_eager: Callable[[Callable[..., Any]], Any] | None = None
+    # Raises NeedsEagerError if the recording could be wrong in a way that one call does not show.
+    vet: Callable[[Recording, Example, Agrees], None] | None = None
+    # Gives a small job of the same form, which is quicker to record and to check.
+    miniature: Callable[[], "Job"] | None = None
+    needs_miniature: bool = False
+    note: str = ""  # for `status`

@@ -1,0 +1,119 @@
+"""The cache that a model sees while it is recorded: all of each buffer's capacity, and a length that may vary.
+
+The model's own code makes a mask from that length, and attention skips what the mask hides.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import cache_utils
+
+from stillrun._accelerate.caches import CacheLayout, Form
+from stillrun._capture.numbers import value_of
+from stillrun._capture.recording import Restart
+from stillrun._support.errors import NeedsEagerError
+
+# Holds the place of the cache in a graph's result.
+MARKER = ...
+
+# What a layer keeps for its keys. The rest is its recurrent or convolutional state.
+FOR_KEYS = ("keys", "values", "is_initialized", "sliding_window", "cumulative_length", "_sliding_window_tensor")
+
+
+class OtherLayout(Restart):
+    """The model's keys no longer have the form that they had."""
+
+
+class BufferedKeys:
+    """Mixed into a kind of layer, it writes each key to its position in a buffer."""
+
+    is_initialized = is_compileable = True
+
+    def show(self, parts: Sequence[Tensor], length: int, start: int, places: dict[Any, Tensor]) -> None:
+        """The buffers begin at position `start`. The layers share `places`, so that the graph finds those once."""
+        self.keys, self.values = self.buffers = parts
+        self.length, self.start, self.places, self.updates = length, start, places, 0
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        for new, buffer in zip((key_states, value_states), self.buffers, strict=True):
+            if list(map(value_of, Form.of(new, 0))) != list(map(value_of, Form.of(buffer, 0))):
+                raise OtherLayout
+        if (key := id(self.start)) not in self.places:
+            self.places[key] = torch.arange(key_states.shape[2]) + (self.length - self.start)
+        places = self.places[key]
+        self.length, self.updates = self.length + key_states.shape[2], self.updates + 1
+        return self.keys.index_copy_(2, places, key_states), self.values.index_copy_(2, places, value_states)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.keys.shape[2], self.start
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def check(self) -> None:
+        if self.updates != 1 or self.keys is not self.buffers[0] or self.values is not self.buffers[1]:
+            raise NeedsEagerError("it does more to its cache than add to it")
+
+
+@cache
+def buffered(kind: type) -> Any:
+    return type(kind.__name__, (BufferedKeys, kind), {"_layer_type": None})
+
+
+def recurrent_state(layer: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(layer).items() if name not in FOR_KEYS}
+
+
+class BufferedCall:
+    """The function that is recorded for a call with a cache."""
+
+    def __init__(self, keyword: str, layout: CacheLayout) -> None:
+        self.keyword, self.layout = keyword, layout
+
+    def __call__(
+        self,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        length: int,
+        buffers: Sequence[Tensor],
+        starts: Sequence[int],
+        states: Sequence[dict[str, Any]],
+        crossed: Any,
+    ) -> Any:
+        """`states` are those of the recurrent layers. `crossed` has the encoder's keys, and which are there."""
+        cache = own = self.cache_of(length, buffers, starts)
+        for index, state in zip(self.layout.recurrent, states, strict=True):
+            vars(own.layers[index]).update(state)
+        if crossed:
+            cache = cache_utils.EncoderDecoderCache(own, cache_utils.DynamicCache())
+            cache.cross_attention_cache, cache.is_updated = crossed
+        result = forward(*args, **kwargs, **{self.keyword: cache})
+        for index in self.layout.filled:
+            own.layers[index].check()
+        for index, state in zip(self.layout.recurrent, states, strict=True):
+            state.update({name: getattr(own.layers[index], name) for name in state})
+        return with_cache(result, cache, MARKER)
+
+    def cache_of(self, length: int, buffers: Sequence[Tensor], starts: Sequence[int]) -> Any:
+        cache, places, parts = cache_utils.DynamicCache(), dict[Any, Tensor](), iter(self.layout.places)
+        cache.layer_class_to_replicate = None
+        for kind, window, forms in self.layout.layers:
+            layer = (buffered(kind) if forms else kind)(**{"sliding_window": window} if window else {})
+            if forms:
+                pair = next(parts), next(parts)
+                layer.show([buffers[buffer][row] for buffer, row in pair], length, starts[pair[0][0]], places)
+            cache.layers.append(layer)
+        return cache
+
+
+def with_cache(result: Any, old: Any, new: Any) -> Any:
+    """Puts `new` where the result has `old`."""
+    if type(result) is tuple:
+        return tuple(new if value is old else value for value in result)
+    for name in [name for name, value in result.items() if value is old] if isinstance(result, dict) else ():
+        result[name] = new
+    return result
