@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import _bootstrap
-from types import CodeType
+from types import CodeType, MethodDescriptorType
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -191,7 +191,8 @@ class Journal(Explorer):
         if isinstance(owner, torch.Generator):
             self.refuse(f"it calls {name} on a generator of random numbers")
         bases = (owner if isinstance(owner, type) else type(owner)).__mro__
-        package = package_of(function.__module__ or next((x for x in bases if name in vars(x)), object).__module__)
+        definers = (base for base in bases if isinstance(vars(base).get(name), MethodDescriptorType))
+        package = package_of(function.__module__ or next(definers, object).__module__)
         if package in ("time", "datetime") and name.removesuffix("_ns") in CLOCKS:
             self.refuse("it reads the clock")
         if package not in (*sys.stdlib_module_names, "torch", "numpy", "stillrun") or name == "_to_dlpack":
