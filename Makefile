@@ -8,7 +8,7 @@
 #   make precision  time each precision beside the peers' quantised models, with its error
 #   make generation  time generate beside llama.cpp, which pip first compiles
 #   make drop-in    time generate, encode and pipelines, accelerated and not
-#   make startup    measure what compiling and loading take, in time and memory
+#   make startup    measure the first answer of compile, load and accelerate, in time and memory
 #   make serving    time calls from C++, and the example server under wrk
 #   make soak       run the soak tests in full, and print their figures
 #   make installs   install the wheel, the sdist and the repository into fresh environments, and run a model in each
@@ -80,7 +80,7 @@ drop-in: build .venv/.extra-bench .venv/.extra-pretrained
 	$(RUN) benchmarks.drop_in $(ARGS)
 
 startup: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained
-	$(RUN) benchmarks.startup
+	$(RUN) benchmarks.startup $(ARGS)
 
 serving: build .venv/.extra-bench
 	$(RUN) benchmarks.serving $(ARGS)

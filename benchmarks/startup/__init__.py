@@ -1,0 +1,1 @@
+"""What it costs to get to the first answer, in time and in memory."""
