@@ -37,6 +37,21 @@ int64_t largest_spared(const WeightStore& store) {
   return largest;
 }
 
+/// Training leaves small weights on the inputs that are large, and a run's grid of 16 values would round those to
+/// nothing. So such an input is scaled down by its weights' energy, and they are scaled up. Empty if there is none.
+std::vector<float> balancing_factors(Weight& weight, const Placement& part) {
+  constexpr float kLeast = 1.0F / 16, kWorthAStep = 0.5F;
+  const Weight::Lease lease = weight.lease();
+  const auto* plain = static_cast<const std::byte*>(weight.storage().data()) + part.start();
+  std::vector<float> factors = input_energies(part.layout, part.exact_encoding().format, plain), sorted = factors;
+  const auto median = sorted.begin() + std::ssize(sorted) / 2;
+  std::ranges::nth_element(sorted, median);
+  for (float& factor : factors) {
+    factor = factor < *median ? std::max(factor / *median, kLeast) : 1;
+  }
+  return std::ranges::min(factors) < kWorthAStep ? factors : std::vector<float>();
+}
+
 /// The nearest that the kernels can read.
 Recipe adapted(Recipe recipe, const kernels::PanelLayout& layout, Role role) {
   Encoding& encoding = recipe.encoding;
@@ -89,7 +104,7 @@ class WeightQuantizer {
     const std::shared_ptr<Weight> weight = store_.find(store_.add(storage));
     std::map<Placement, Recipe> recipes;
     for (const auto& [part, role] : store_.parts_of(weight->storage())) {
-      recipes[part] = adapted(recipe_for(storage, part, role), part.layout, role);
+      recipes[part] = adapted(recipe_for(storage, *weight, part, role), part.layout, role);
     }
     const auto is_float32 = [](const auto& entry) { return entry.second.encoding.format == Format::Float32; };
     const auto is_exact = [](const auto& entry) { return entry.second.encoding == entry.first.exact_encoding(); };
@@ -100,7 +115,7 @@ class WeightQuantizer {
   }
 
  private:
-  Recipe recipe_for(const c10::Storage& storage, const Placement& part, Role role) const {
+  Recipe recipe_for(const c10::Storage& storage, Weight& weight, const Placement& part, Role role) const {
     const QuantSpec* found = nullptr;
     for (auto [entry, last] = specs_.equal_range(storage.unsafeGetStorageImpl()); entry != last; ++entry) {
       const QuantSpec& one = *entry->second;
@@ -121,8 +136,12 @@ class WeightQuantizer {
                                                                              : part.exact_encoding()};
     }
     const bool is_sensitive = role == Role::Table || part.layout.elements() <= largest_spared_;
-    return {{precision_ == Precision::Int4 && !is_sensitive ? Format::Int4 : Format::Int8, Encoding::Inputs::Quantized,
-             kGroup}};
+    const bool is_int4 = precision_ == Precision::Int4 && !is_sensitive;
+    Recipe recipe{{is_int4 ? Format::Int4 : Format::Int8, Encoding::Inputs::Quantized, kGroup}};
+    if (is_int4 && role == Role::Matrix && !weight.is_rounded()) {
+      recipe.factors = balancing_factors(weight, part);
+    }
+    return recipe;
   }
 
   Precision precision_;

@@ -21,13 +21,9 @@ c10::Storage allocate_form(size_t bytes) {
   return {c10::Storage::use_byte_size_t(), bytes, allocate_pages(bytes)};
 }
 
-int64_t start_of(const Placement& part) {
-  return part.offset * static_cast<int64_t>(c10::elementSize(part.dtype));
-}
-
 Panels packed_part(const Placement& part, const kernels::Recipe& recipe, const std::byte* plain) {
   c10::Storage packed = allocate_form(kernels::PanelParts(part.layout, recipe.encoding).floats * sizeof(float));
-  pack(part.layout, recipe, part.exact_encoding().format, plain + start_of(part), floats_of(packed));
+  pack(part.layout, recipe, part.exact_encoding().format, plain + part.start(), floats_of(packed));
   return {recipe.encoding, std::move(packed)};
 }
 
@@ -92,7 +88,7 @@ bool Weight::equals(const c10::Storage& other) const {
   }
   return std::ranges::all_of(panels_, [&](const auto& held) {
     return packs_to(held.first.layout, held.first.exact_encoding().format,
-                    static_cast<const std::byte*>(other.data()) + start_of(held.first), floats_of(held.second.bytes));
+                    static_cast<const std::byte*>(other.data()) + held.first.start(), floats_of(held.second.bytes));
   });
 }
 
@@ -153,7 +149,7 @@ const std::byte* Weight::plain_bytes() {
     plain_.set_data_ptr_noswap(c10::GetCPUAllocator()->allocate(plain_.nbytes()));
     for (const auto& [part, packed] : panels_) {
       unpack(part.layout, packed.encoding, floats_of(packed.bytes), part.exact_encoding().format,
-             static_cast<std::byte*>(plain_.mutable_data()) + start_of(part));
+             static_cast<std::byte*>(plain_.mutable_data()) + part.start());
     }
   }
   return static_cast<const std::byte*>(plain_.data());

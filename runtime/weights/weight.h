@@ -18,6 +18,9 @@ struct Placement {
   kernels::PanelLayout layout;
   c10::ScalarType dtype = c10::kFloat;  ///< Or a half.
 
+  /// In bytes.
+  int64_t start() const { return offset * static_cast<int64_t>(c10::elementSize(dtype)); }
+
   /// That which loses nothing.
   kernels::Encoding exact_encoding() const;
 

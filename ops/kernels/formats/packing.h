@@ -23,6 +23,9 @@ struct Recipe {
 void pack(const PanelLayout& layout, const Recipe& recipe, Format plain_format, const void* plain, float* packed);
 void unpack(const PanelLayout& layout, const Encoding& encoding, const float* packed, Format plain_format, void* plain);
 
+/// The mean square of each input's weights, after each column's have been scaled to a mean square of 1.
+std::vector<float> input_energies(const PanelLayout& layout, Format plain_format, const void* plain);
+
 /// Whether packing in the plain format would give these very bytes. It needs memory for one panel only.
 bool packs_to(const PanelLayout& layout, Format format, const void* plain, const float* packed);
 

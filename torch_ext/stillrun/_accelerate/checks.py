@@ -74,7 +74,7 @@ class Checker:
             raise Refusal(f"its recording differs from eager. {difference}", recording.dependencies, True)
         try:
             if self.job.vet:
-                self.job.vet(recording, self.example, self.agrees)
+                self.job.vet(recording)
         except NeedsEagerError as error:
             raise Refusal(str(error), recording.dependencies) from None
         return recording, tensors
@@ -97,9 +97,6 @@ class Checker:
                 raise NeedsEagerError(f"its graph differs from eager. {difference}")
         elif not self.is_eager_rounded:
             report_error(build.model, self.quantization, rounding_error([answer], [self.expected]))
-
-    def agrees(self, answer: list[Any]) -> bool:
-        return compare(answer, self.expected, "", self.precision).is_tolerable
 
     def difference(self, answer: list[Any], precision: str) -> str:
         """Empty if rounding explains it."""

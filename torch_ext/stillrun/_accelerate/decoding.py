@@ -1,7 +1,7 @@
 """A call that takes a cache of transformers: a prompt, or a step of generation."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,11 +14,11 @@ from stillrun._accelerate.caches import CacheLayout, KvBuffers, buffers_by_cache
 from stillrun._accelerate.chunks import LEAST_CHUNK, bounds_of, joined, unlike_any
 from stillrun._accelerate.entry import Entry
 from stillrun._accelerate.freeing import substituting
-from stillrun._accelerate.job import Agrees, Job
+from stillrun._accelerate.job import Job
 from stillrun._accelerate.modes import ModeError
 from stillrun._accelerate.proofs import check_capacity, check_token_wise
 from stillrun._accelerate.shown_cache import MARKER, BufferedCall, OtherLayout, recurrent_state, with_cache
-from stillrun._capture.recording import Example, Recording, dry_run
+from stillrun._capture.recording import Recording, dry_run
 from stillrun._support.errors import NeedsEagerError, is_out_of_memory
 from stillrun._trees.flat import Count
 
@@ -163,8 +163,8 @@ class CachedCall:
             BufferedCall(self.keyword, kv.layout),
             (self.keyword, kv.layout, is_chunk, stop - start == 1),
             buffers,
-            lambda forward: self.in_eager(start, stop, forward, copy_of(self.cache)),
-            self.vet_chunk if is_chunk else self.vet,
+            self.in_halves if is_chunk else lambda forward: self.in_eager(start, stop, forward, copy_of(self.cache)),
+            partial(self.vet, is_chunk),
             note=f"; {'a chunk of a prompt' if is_chunk else 'a step' if stop - start == 1 else 'a prompt'}",
         )
 
@@ -172,6 +172,11 @@ class CachedCall:
         args, kwargs = self.part(start, stop)
         result = forward(*args, **kwargs, **{self.keyword: cache, self.mask_name: self.mask_until(stop)})
         return with_cache(result, cache, MARKER)
+
+    def in_halves(self, forward: Callable[..., Any]) -> Any:
+        """If this is what a recording of the whole gives, then no token attends to a later one."""
+        cache, middle = copy_of(self.cache), self.new // 2
+        return joined(lambda *bounds: self.in_eager(*bounds, forward, cache), [(0, middle), (middle, self.new)])
 
     def shortened(self) -> "CachedCall":
         """The call on its last few tokens alone, with no padding."""
@@ -202,23 +207,12 @@ class CachedCall:
         except NeedsEagerError:
             return None
 
-    def vet(self, recording: Recording, example: Example, agrees: Agrees) -> None:
+    def vet(self, is_chunk: bool, recording: Recording) -> None:
         check_capacity(recording.module.graph, self.kv.capacity)
-
-    def vet_chunk(self, recording: Recording, example: Example, agrees: Agrees) -> None:
-        """The graph shows that tokens meet only in attention, and eager that none attends to a later one."""
-        self.vet(recording, example, agrees)
-        if recording.written or recording.edits or example.state:
+        if is_chunk and (recording.written or recording.edits or recording.dependencies.state):
             raise NeedsEagerError("it keeps state")
-        check_token_wise(recording.module.graph, self.new, self.kv.capacity)
-
-        def in_parts(bounds: Sequence[tuple[int, int]]) -> Any:
-            cache = copy_of(self.cache)
-            return joined(lambda start, stop: self.in_eager(start, stop, example.forward, cache), bounds)
-
-        middle = self.new // 2
-        if not agrees(dry_run(example, partial(in_parts, [(0, middle), (middle, self.new)]))):
-            raise NeedsEagerError("its tokens attend to later ones")
+        if is_chunk:
+            check_token_wise(recording.module.graph, self.new, self.kv.capacity)
 
 
 def halves_of(cache: Any) -> tuple[Any, Any]:

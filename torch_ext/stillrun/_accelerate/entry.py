@@ -13,6 +13,7 @@ from stillrun._accelerate.graph import MOST_REMEMBERED_SIZES, Graph, Watcher, Wa
 from stillrun._accelerate.job import Job
 from stillrun._capture.recording import Example, NewState, Refusal
 from stillrun._capture.state import Place, read_state, write_state
+from stillrun._compat.threads import without_collector
 from stillrun._support.errors import (
     DataGuardError,
     GuardError,
@@ -241,7 +242,8 @@ class Entry:
         """Records the job, builds its graph and checks that. `calibration` has sets of its leaves."""
         owner, example = self.owner, self.example_of(forward, job)
         checker = Checker(job, example, owner.weights.quantization)
-        with naming_lack_of_memory(f"capture {type(self.module).__name__}"), substituting(owner.weights):
+        name = type(self.module).__name__
+        with naming_lack_of_memory(f"capture {name}"), substituting(owner.weights), without_collector():
             recording, tensors = checker.record()
             watcher = owner.watchers.of(self.module, recording.dependencies)
             graph = Graph(recording, tensors, watcher, owner.weights, owner.root)

@@ -6,10 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stillrun._capture.recording import Example, Recording
-
-# Whether an answer is the one that eager gives for the job.
-Agrees = Callable[[list[Any]], bool]
+from stillrun._capture.recording import Recording
 
 
 def plain_call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -27,7 +24,7 @@ class Job:
     # The user's own call, given `forward`, if the function only stands for that.
     in_eager: Callable[[Callable[..., Any]], Any] | None = None
     # Raises NeedsEagerError if the recording could be wrong in a way that one call does not show.
-    vet: Callable[[Recording, Example, Agrees], None] | None = None
+    vet: Callable[[Recording], None] | None = None
     # Gives a small job of the same form, which is quicker to record and to check.
     miniature: Callable[[], "Job"] | None = None
     needs_miniature: bool = False

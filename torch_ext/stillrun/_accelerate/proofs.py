@@ -18,8 +18,11 @@ from stillrun._support.errors import NeedsEagerError
 
 SIZES = (aten.sym_size.int, aten.sym_numel.default)
 
-# Their `dim` only says how the elements are arranged.
-REARRANGING = (aten.unsqueeze, aten.squeeze, aten.flatten, aten.unflatten, aten.permute, aten.stack)
+# Their `dim` only says how the elements are arranged, or they take no more than a dtype from a tensor.
+HARMLESS = (
+    *(aten.unsqueeze, aten.squeeze, aten.flatten, aten.unflatten, aten.permute, aten.stack),
+    *(aten.new_ones, aten.new_zeros, aten.new_full, aten.new_empty, aten.type_as, aten.to),
+)
 
 
 def is_tensor(node: Any) -> bool:
@@ -71,7 +74,8 @@ def check_token_wise(graph: fx.Graph, tokens: int, capacity: int) -> None:
         own = token_axes(example_of(node), tokens)
         if len(own) > 1 or (sources and mixes_tokens(node, axes[sources[0]], example_of(sources[0]), bool(own))):
             raise NeedsEagerError(f"it mixes tokens in {node.target}")
-        axes |= {node: axis for axis in own}
+        if own:
+            axes[node] = own[0]
     for result in graph.output_node().all_input_nodes:
         shape = getattr(example_of(result), "shape", ())
         if len(shape) < 2 or shape[1] not in (1, tokens):
@@ -85,7 +89,7 @@ def token_axes(example: Any, tokens: int) -> list[int]:
 
 def mixes_tokens(node: fx.Node, axis: int, source: Any, keeps_axis: bool) -> bool:
     given = named_arguments(node)
-    if node.target is operator.getitem or getattr(node.target, "overloadpacket", None) in REARRANGING:
+    if node.target is operator.getitem or getattr(node.target, "overloadpacket", None) in HARMLESS:
         return False
     dims = given.get("dim", given.get("dims", []))
     is_along = any(

@@ -30,7 +30,15 @@ class OtherLayout(Restart):
 class BufferedKeys:
     """Mixed into a kind of layer, it writes each key to its position in a buffer."""
 
-    is_initialized = is_compileable = True
+    is_compileable = True  # So the library never leaves the mask out.
+
+    @property
+    def is_initialized(self) -> bool:
+        return self.length > 0
+
+    @is_initialized.setter
+    def is_initialized(self, _: bool) -> None:
+        pass
 
     def show(self, parts: Sequence[Tensor], length: int, start: int, places: dict[Any, Tensor]) -> None:
         """The buffers begin at position `start`. The layers share `places`, so that the graph finds those once."""

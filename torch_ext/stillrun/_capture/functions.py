@@ -24,6 +24,8 @@ FACTS = {
     *("requires_grad", "grad", "grad_fn", "names", "has_names", "result_type", "_has_compatible_shallow_copy_type"),
 }
 
+COMMONEST_FACTS = {Tensor.dim, *(getattr(Tensor, name).__get__ for name in ("dtype", "device", "ndim"))}
+
 # A longer list is taken whole, with a guard on its values.
 MOST_LISTED = 32
 
@@ -39,7 +41,8 @@ class Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch._C._are_functorch_transforms_active():  # Its operators are others, on sizes that it has read.
+        # Under a transform of torch.func the operators are others, on sizes that it has read.
+        if func in COMMONEST_FACTS or torch._C._are_functorch_transforms_active():
             return func(*args, **kwargs)
         if reader := READERS.get(func):
             return reader(self, *args, **kwargs)

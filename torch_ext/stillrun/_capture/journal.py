@@ -1,6 +1,7 @@
 """Follows what a call reads and changes besides its arguments, and undoes the changes. So it can run on the live module."""
 
 import logging
+import operator
 import pickle
 import random
 import sys
@@ -20,9 +21,9 @@ from torch.utils import _pytree as pytree
 
 from stillrun import _C
 from stillrun._capture.code import is_users, package_of, variables_of
-from stillrun._capture.explorer import Explorer, contents_of
+from stillrun._capture.explorer import PLAIN, Explorer, contents_of
 from stillrun._compat import dispatch
-from stillrun._compat.threads import patched
+from stillrun._compat.threads import patched, without_collector
 from stillrun._libraries import HOOKS_INSTALLED
 from stillrun._support.errors import NeedsEagerError
 from stillrun._weights.memory import storage_of
@@ -33,6 +34,7 @@ REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 # What `nn.Module` keeps for itself. Hooks are looked at apart.
 BOOKKEEPING = {*vars(nn.Module()), "__dict__", "__class__", HOOKS_INSTALLED} - {"training"}
+UNREAD = BOOKKEEPING - {"__dict__"}
 
 # What runs within these is no part of the model's answer, or runs again when the graph does.
 SKIPPED = {
@@ -70,6 +72,7 @@ class Journal(Explorer):
         self.attributes: dict[int, tuple[nn.Module, set[str]]] = {}  # which were read, by module
         self.place: tuple[nn.Module | None, str] = None, ""  # where the walk has come from
         self.finders: list[Callable[[], Iterator[Change]]] = []
+        self.inherited: set[tuple[type, str]] = set()  # the attributes whose values in classes have been seen
         self.namespaces: list[Any] = []
         self.assigned_elsewhere: set[tuple[int, str]] = set()
         self.storages: set[int] = set()
@@ -86,6 +89,7 @@ class Journal(Explorer):
         generator = generator.clone_state()
         try:
             with (
+                without_collector(),  # Its callbacks and finalizers would seem to be the model's code.
                 patched(nn.Module, "__getattribute__", self.read_attribute),
                 patched(nn.Module, "__setattr__", assign, lambda module, name, _: self.note_other(module, name)),
             ):
@@ -128,37 +132,39 @@ class Journal(Explorer):
     # What the call does.
 
     def read_attribute(self, read: Callable[..., Any], module: nn.Module, name: str) -> Any:
-        if not self.is_walking:
-            known = self.attributes.get(id(module))
-            if known is None or name not in known[1]:
-                self.add_attribute(module, name, read(module, "__dict__"))
-            if name == "forward" and id(module) in self.forwards:
-                return self.forwards[id(module)]
+        known = self.attributes.get(id(module))
+        if not (known and (name in known[1] or name in UNREAD)) and not self.is_walking:
+            self.add_attribute(module, name, read(module, "__dict__"))
+        if name == "forward" and id(module) in self.forwards and not self.is_walking:
+            return self.forwards[id(module)]
         return read(module, name)
 
     def add_attribute(self, module: nn.Module, name: str, own: dict[str, Any]) -> None:
+        if id(module) not in self.attributes:
+            self.attributes[id(module)] = module, set()
+            self.add_module(module, own)
         if name == "__dict__" and package_of(sys._getframe(3).f_globals.get("__name__")) in ("torch", "stillrun"):
-            name = "_modules"  # They look up a name that was asked for, and read no others.
-        with self.walking(module, name):
-            if id(module) not in self.attributes:
-                self.attributes[id(module)] = module, set()
-                self.add_module(module, own)
-            self.attributes[id(module)][1].add(name)
-            for each in {*(own if name == "__dict__" else [name])} - BOOKKEEPING:
-                self.place = module, each
-                self.visit(own.get(each), each)
-                self.place = None, ""
-                self.visit(tuple(vars(base).get(each) for base in type(module).__mro__), each)
+            return  # They look up a name that was asked for, and read no others.
+        self.attributes[id(module)][1].add(name)
+        for each in [*own] if name == "__dict__" else [name]:
+            if type(own.get(each)) not in PLAIN and each not in BOOKKEEPING:
+                with self.walking(module, each):
+                    self.visit(own[each], each)
+        if (type(module), name) not in self.inherited and name not in BOOKKEEPING:
+            self.inherited.add((type(module), name))
+            with self.walking(None, ""):
+                self.visit(tuple(vars(base).get(name) for base in type(module).__mro__), name)
 
     def add_module(self, module: nn.Module, own: dict[str, Any]) -> None:
         if not own:  # The call is making it.
             return
         if isinstance(module, torch.jit.ScriptModule):
             self.on_hidden(module)
-        for held in (own, *(own[name] for name in REGISTRIES)):
-            self.finders.append(partial(self.assignments, module, held, dict(held)))
+        for held in (own, *[own[name] for name in REGISTRIES]):
+            self.finders.append(partial(self.assignments, module, held, held.copy()))
         for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
-            self.visit(tensor, "")
+            if type(tensor) in (Tensor, nn.Parameter):
+                self.add_tensor(tensor)
 
     def assignments(self, module: nn.Module, held: dict[str, Any], before: dict[str, Any]) -> Iterator[Change]:
         for name, old in differences(before, held):
@@ -300,6 +306,8 @@ def assign(original: Callable[..., None], *args: Any) -> None:
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """Each name that stands for another object now, with the one that it stood for."""
+    if before.keys() == now.keys() and all(map(operator.is_, before.values(), now.values())):
+        return []
     pairs = [(name, before.get(name, ABSENT)) for name in {**before, **now}]
     return [(name, old) for name, old in pairs if now.get(name, ABSENT) is not old]
 

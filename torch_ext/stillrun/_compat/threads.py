@@ -1,5 +1,6 @@
 """Patches that only the thread which asks for one can see."""
 
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 
 lock = threading.Lock()
 patches: dict[tuple[Any, str], "Patch"] = {}
+pauses: list[bool] = []  # For each, whether the collector of cycles was on before it.
 
 
 class Patch:
@@ -50,6 +52,20 @@ def patched(owner: Any, name: str, replacement: Callable[..., Any], observer: An
             if not patch.replacements:
                 del patches[owner, name]
                 delattr(owner, name) if patch.was_inherited else setattr(owner, name, patch.original)
+
+
+@contextmanager
+def without_collector() -> Iterator[None]:
+    """Cycles are collected again once the last thread has left."""
+    with lock:
+        pauses.append(gc.isenabled())
+        gc.disable()
+    try:
+        yield
+    finally:
+        with lock:
+            if pauses.pop():
+                gc.enable()
 
 
 def unpatched(function: Any) -> Any:
