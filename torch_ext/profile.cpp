@@ -54,10 +54,18 @@ py::object profiled(const py::function& work, const py::function& on_function, c
   return work();
 }
 
+py::object unprofiled(const py::function& work, const py::args& arguments) {
+  PyThreadState* thread = PyThreadState_Get();
+  PyThreadState_EnterTracing(thread);
+  const auto restore = c10::make_scope_exit([&] { PyThreadState_LeaveTracing(thread); });
+  return work(*arguments);
+}
+
 }  // namespace
 
 void add_profile(py::module_& module) {
   module.def("profiled", profiled);
+  module.def("unprofiled", unprofiled);
 }
 
 }  // namespace stillrun

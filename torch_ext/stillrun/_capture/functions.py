@@ -10,6 +10,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils import _pytree as pytree
 
+from stillrun import _C
 from stillrun._capture.journal import Journal
 from stillrun._capture.numbers import fixed
 from stillrun._capture.recorder import Recorder
@@ -45,7 +46,7 @@ class Functions(TorchFunctionMode):
         if func in COMMONEST_FACTS or torch._C._are_functorch_transforms_active():
             return func(*args, **kwargs)
         if reader := READERS.get(func):
-            return reader(self, *args, **kwargs)
+            return _C.unprofiled(lambda: reader(self, *args, **kwargs))
         if any(has_own_functions(kind) for kind in types):
             return NotImplemented  # The subclass goes first, and calls again.
         if spelling := SPELLINGS.get(func):
@@ -57,7 +58,7 @@ class Functions(TorchFunctionMode):
             return self.enter(func, types, args, kwargs)
         elif isinstance(func, HigherOrderOperator):
             self.journal.refuse(f"it uses {func.name()}, which needs compile")
-        return self.call(func, args, kwargs)
+        return _C.unprofiled(self.call, func, args, kwargs)
 
     def enter(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """A function that is written in Python reads sizes as the model does. It may call one in C++ of its own name."""

@@ -22,7 +22,6 @@ from torch.utils import _pytree as pytree
 from stillrun import _C
 from stillrun._capture.code import is_users, package_of, variables_of
 from stillrun._capture.explorer import PLAIN, Explorer, contents_of
-from stillrun._compat import dispatch
 from stillrun._compat.threads import patched, without_collector
 from stillrun._libraries import HOOKS_INSTALLED
 from stillrun._support.errors import NeedsEagerError
@@ -36,12 +35,11 @@ REGISTRIES = ("_parameters", "_buffers", "_modules")
 BOOKKEEPING = {*vars(nn.Module()), "__dict__", "__class__", HOOKS_INSTALLED} - {"training"}
 UNREAD = BOOKKEEPING - {"__dict__"}
 
-# What runs within these is no part of the model's answer, or runs again when the graph does.
+# What runs within these is no part of the model's answer.
 SKIPPED = {
     _bootstrap._find_and_load.__code__,  # type: ignore[attr-defined]
     logging.Logger._log.__code__,
     warnings._showwarnmsg.__code__,  # type: ignore[attr-defined]
-    dispatch.Mode.__torch_dispatch__.__code__,
 }
 
 CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "thread_time", "now", "today")
@@ -134,7 +132,7 @@ class Journal(Explorer):
     def read_attribute(self, read: Callable[..., Any], module: nn.Module, name: str) -> Any:
         known = self.attributes.get(id(module))
         if not (known and (name in known[1] or name in UNREAD)) and not self.is_walking:
-            self.add_attribute(module, name, read(module, "__dict__"))
+            _C.unprofiled(self.add_attribute, module, name, read(module, "__dict__"))
         if name == "forward" and id(module) in self.forwards and not self.is_walking:
             return self.forwards[id(module)]
         return read(module, name)
@@ -177,7 +175,7 @@ class Journal(Explorer):
         if code.co_name == "compile_wrapper" and variables.get("__name__") == "torch._dynamo.eval_frame":
             self.refuse("a part of it is under torch.compile")
         if package_of(variables.get("__name__")) == "stillrun":
-            return not code.co_qualname.startswith("Journal.")
+            return True
         self.functions.append((code, variables))
         new = set(code.co_names) - self.names
         self.names |= new

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from stillrun import _C
+
 # Takes an overload, its arguments and its keywords, and gives its result.
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -18,7 +20,7 @@ class Mode:
         self.handler = handler
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.handler(op, args, kwargs or {})
+        return _C.unprofiled(self.handler, op, args, kwargs or {})
 
 
 @contextmanager
