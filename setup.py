@@ -29,6 +29,9 @@ def installed_torch() -> str:
 TORCH_DIRS = os.environ.get("STILLRUN_TORCH_DIRS") or installed_torch()
 TORCHES = TORCH_DIRS.split(os.pathsep)
 
+# A requirement has no "or", so it names each patch release to leave out. No release of torch has had more than two.
+MOST_PATCHES = 6
+
 
 class BuildWithCMake(build_ext):
     def run(self) -> None:
@@ -54,10 +57,16 @@ class BuildWithCMake(build_ext):
         check_call([CMAKE, "--install", folder, "--component", "python", "--prefix", prefix])
 
 
+def requirement_for(releases: list[str]) -> str:
+    """LibTorch has no stable C++ ABI, so the package needs one of the releases that it was built against."""
+    (major, first), (_, last) = (map(int, release.split(".")[:2]) for release in (releases[0], releases[-1]))
+    between = (f"{major}.{minor}.{patch}" for minor in range(first, last) for patch in range(MOST_PATCHES))
+    return ",".join([f"torch>={releases[0]}", f"<={releases[-1]}", *(f"!={x}" for x in between if x not in releases)])
+
+
 releases = [run_path(f"{torch}/version.py")["__version__"].partition("+")[0] for torch in TORCHES]
 setup(
-    # LibTorch has no stable C++ ABI, so the package needs a release that it was built against.
-    install_requires=[f"torch>={releases[0]},<={releases[-1]}"],
+    install_requires=[requirement_for(releases)],
     ext_modules=[Extension("stillrun._C", sources=[])],
     cmdclass={"build_ext": BuildWithCMake},
 )

@@ -18,6 +18,6 @@ elseif(NOT HTTPLIB_IS_COMPILED AND NOT HTTPLIB_IS_USING_ZLIB)
   target_link_libraries(httplib::httplib INTERFACE ZLIB::ZLIB)
 endif()
 
-add_executable(server main.cpp metadata.cpp protocol.cpp tensors.cpp)
+add_executable(server inputs.cpp main.cpp metadata.cpp protocol.cpp tensors.cpp)
 target_compile_definitions(server PRIVATE STILLRUN_VERSION="${stillrun_VERSION}")
 target_link_libraries(server PRIVATE stillrun::stillrun nlohmann_json::nlohmann_json httplib::httplib Threads::Threads)

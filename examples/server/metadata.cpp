@@ -20,7 +20,9 @@ void describe(const std::string& name, const c10::Type& type, Json& leaves) {
       }
       return;
     case c10::TypeKind::TensorType:
-      return leaves.push_back(describe(name, "", {-1}));
+      leaves.push_back(describe(name, "FP32", {-1}));  // The protocol has no word for "any".
+      leaves.back()["parameters"] = {{"is_a_guess", true}};
+      return;
     case c10::TypeKind::IntType:
       return leaves.push_back(describe(name, "INT64", {}));
     case c10::TypeKind::FloatType:
@@ -35,10 +37,10 @@ void describe(const std::string& name, const c10::Type& type, Json& leaves) {
 }
 
 /// From what an export recorded.
-Json describe(const std::vector<stillrun::Leaves::Leaf>& recorded, const std::string& prefix) {
+Json describe(const std::vector<stillrun::Leaves::Leaf>& recorded, bool are_outputs) {
   Json leaves = Json::array();
   for (const auto& [name, dtype, shape] : recorded) {
-    leaves.push_back(describe(prefix + (prefix.empty() || name.empty() ? "" : ".") + name, datatype_of(dtype), shape));
+    leaves.push_back(describe(are_outputs ? output_name(name) : name, datatype_of(dtype), shape));
   }
   return leaves;
 }
@@ -50,8 +52,8 @@ Reply server_metadata() {
 }
 
 Reply model_metadata(const Served& served) {
-  Json inputs = describe(served.leaves.arguments, "");
-  Json outputs = describe(served.leaves.results, "output");
+  Json inputs = describe(served.leaves.arguments, /*are_outputs=*/false);
+  Json outputs = describe(served.leaves.results, /*are_outputs=*/true);
   if (inputs.empty() && outputs.empty()) {
     for (const c10::Argument& argument : served.model.schema().arguments()) {
       describe(argument.name(), *argument.type(), inputs);

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "inputs.h"
+
 namespace server {
 namespace {
 
@@ -11,10 +13,11 @@ constexpr int kMaxDepth = 64;
 
 /// A leaf of the model's result.
 struct Output {
-  std::string name;   // By position, such as "output.0".
+  std::string place;  // By position, such as "output.0".
   std::string field;  // Such as "logits" or "hidden_states.0".
   c10::IValue value;
   bool binary = false;
+  std::string name = place;  // In the answer.
 };
 
 /// Runs before the parser: it allocates for each level, and printing what it made recurses. It also puts quotes around
@@ -54,55 +57,10 @@ Json parse(std::string_view text) {
   }
 }
 
-std::string name_of(const Json& object) {
-  return member(object, "name", Json::value_t::string);
-}
-
-/// The protocol has only tensors, so one of a single element stands for an int, a float or a bool.
-c10::IValue to_argument(const at::Tensor& tensor, const c10::Type& type) {
-  switch (type.kind()) {
-    case c10::TypeKind::OptionalType:
-      return to_argument(tensor, *type.containedType(0));
-    case c10::TypeKind::IntType:
-    case c10::TypeKind::FloatType:
-    case c10::TypeKind::BoolType:
-      if (tensor.numel() != 1) {
-        reject("the model takes one ", type.str(), ", but the data has ", tensor.numel(), " elements");
-      }
-      return tensor.item();
-    default:
-      return tensor;
-  }
-}
-
-/// The model itself reports a missing input, and one of the wrong type.
-stillrun::Model::Keywords bind_inputs(const Json& inputs, std::string_view binary, const c10::FunctionSchema& schema) {
-  stillrun::Model::Keywords keywords;
-  for (const Json& input : inputs) {
-    const std::string name = name_of(input);
-    const std::optional<int> index = schema.argumentIndexWithName(name);
-    if (!index) {
-      reject("unknown input '", name, "': the model is ", schema);
-    }
-    if (keywords.contains(name)) {
-      reject("repeated input '", name, "'");
-    }
-    try {
-      keywords[name] = to_argument(decode_tensor(input, binary), *schema.arguments()[*index].type());
-    } catch (const std::invalid_argument& error) {
-      reject("input '", name, "': ", error.what());
-    }
-  }
-  if (!binary.empty()) {
-    reject("the body has ", binary.size(), " bytes after the JSON that belong to no input");
-  }
-  return keywords;
-}
-
 /// Adds each leaf of `whole.value`. None has no leaves.
 void flatten(const Output& whole, std::vector<Output>& leaves) {
   const auto add = [&](const std::string& key, const std::string& field, const c10::IValue& value) {
-    flatten({whole.name + '.' + key, whole.field.empty() ? field : whole.field + '.' + field, value}, leaves);
+    flatten({whole.place + '.' + key, whole.field.empty() ? field : whole.field + '.' + field, value}, leaves);
   };
   const c10::IValue& value = whole.value;
   if (value.isTuple() || value.isList()) {
@@ -128,6 +86,7 @@ std::vector<Output> outputs_of(const Served& served, const c10::IValue& result, 
     outputs[i].binary = binary;
     if (served.leaves.results.size() == outputs.size()) {  // An export's classes reach C++ as flat tuples.
       outputs[i].field = served.leaves.results[i].name;
+      outputs[i].name = output_name(outputs[i].field);
     }
   }
   return outputs;
@@ -146,10 +105,10 @@ std::vector<Output> select_outputs(const std::vector<Output>& outputs, const Jso
   std::vector<Output> selected;
   for (const Json& request : requested) {
     const std::string name = name_of(request);
-    auto found = std::ranges::find(outputs, name, &Output::name);
+    auto found = std::ranges::find(outputs, name, &Output::place);
     if (found == outputs.end()) {
       found = std::ranges::find_if(outputs, [&](const Output& output) {
-        return !output.field.empty() && (name == output.field || name == "output." + output.field);
+        return !output.field.empty() && (name == output.field || name == output_name(output.field));
       });
     }
     if (found == outputs.end()) {
@@ -158,7 +117,7 @@ std::vector<Output> select_outputs(const std::vector<Output>& outputs, const Jso
     if (std::ranges::find(selected, name, &Output::name) != selected.end()) {
       reject("repeated output '", name, "'");
     }
-    selected.push_back({name, found->field, found->value, flag(request, "binary_data", found->binary)});
+    selected.push_back({found->place, found->field, found->value, flag(request, "binary_data", found->binary), name});
   }
   return selected;
 }
@@ -182,8 +141,7 @@ Reply respond(const Served& served, const Json& request, std::string_view binary
   if (request.contains("id")) {
     response["id"] = member(request, "id", Json::value_t::string);
   }
-  const auto keywords =
-      bind_inputs(member(request, "inputs", Json::value_t::array), binary_inputs, served.model.schema());
+  const auto keywords = bind_inputs(member(request, "inputs", Json::value_t::array), binary_inputs, served);
   const Json requested = request.contains("outputs") ? member(request, "outputs", Json::value_t::array) : Json();
   const bool all_binary = flag(request, "binary_data_output", false);
 
@@ -210,10 +168,19 @@ Reply infer(const Served& served, std::string_view json, std::string_view binary
   try {
     return respond(served, parse(json), binary);
   } catch (const c10::Error& error) {
-    return failure(400, error.what_without_backtrace());
+    // The CPU allocator's error has no class of its own.
+    const bool lacks_memory = dynamic_cast<const c10::OutOfMemoryError*>(&error) ||
+                              error.msg().find("DefaultCPUAllocator") != std::string::npos;
+    return failure(lacks_memory ? 503 : 400, error.what_without_backtrace());
+  } catch (const std::bad_alloc&) {
+    return failure(503, "there is not enough memory");
   } catch (const std::exception& error) {
     return failure(400, error.what());
   }
+}
+
+std::string output_name(const std::string& field) {
+  return field.empty() ? "output" : "output." + field;
 }
 
 Reply reply(int status, const Json& body) {

@@ -29,9 +29,13 @@ struct Reply {
   std::optional<size_t> json_bytes;  ///< Set if there are such tensors.
 };
 
-/// Answers an inference request. A bad one, or one that the model refuses, gets a 400 with the cause.
+/// Answers an inference request. A bad one, or one that the model refuses, gets a 400 with the cause, and
+/// a lack of memory a 503.
 /// `binary` has the bytes of the inputs that are not in the JSON, one after another.
 Reply infer(const Served& served, std::string_view json, std::string_view binary);
+
+/// That of a leaf of an export's result.
+std::string output_name(const std::string& field);
 
 Reply reply(int status, const Json& body);
 

@@ -21,6 +21,10 @@ template <class... Parts>
 /// A member that an object must have, of the given type.
 const Json& member(const Json& object, const char* key, Json::value_t type);
 
+inline std::string name_of(const Json& object) {
+  return member(object, "name", Json::value_t::string);
+}
+
 /// The member of that name in the object's "parameters", or null.
 const Json* parameter(const Json& object, const char* name);
 

@@ -62,7 +62,7 @@ def test_archives_of_named_arrays_give_keywords(tmp_path):
     for path in list(tmp_path.iterdir()):
         torch.testing.assert_close(tuple(parse_inputs([str(path)], 0)), ((), named))
         path.write_bytes(path.read_bytes()[:-10])
-        with pytest.raises(ValueError, match=r"damaged|neither"):
+        with pytest.raises(ValueError, match=r"damaged|truncated"):
             one(path)
 
 
@@ -73,8 +73,23 @@ def test_arrays_that_were_saved_by_position_stay_so(tmp_path):
 
 def test_a_file_of_other_objects_is_not_unpickled(tmp_path):
     torch.save(torch.nn.ReLU(), tmp_path / "module.pt")
-    with pytest.raises(ValueError, match="neither"):
+    with pytest.raises(ValueError, match=r"holds a torch\..*ReLU"):
         one(tmp_path / "module.pt")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"pickle_protocol": 4}, "protocol 4"), ({"_use_new_zipfile_serialization": False}, "legacy")],
+)
+def test_a_file_of_torch_save_is_read_or_refused_for_its_cause(options, cause, tmp_path):
+    torch.save(torch.ones(2), path := tmp_path / "x.pt", **options)
+    try:
+        expected = torch.load(path, weights_only=True)
+    except Exception:
+        with pytest.raises(ValueError, match=cause):
+            one(path)
+    else:
+        assert torch.equal(one(path), expected)
 
 
 @pytest.mark.parametrize(

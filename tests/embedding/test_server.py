@@ -347,10 +347,11 @@ def test_the_metadata_of_the_server_and_of_a_script(server):
         assert client.is_model_ready("ranker", "1") and not client.is_model_ready("ranker", "2")
     assert (metadata["name"], metadata["versions"]) == ("ranker", ["1"])
     assert [(one["name"], one["datatype"]) for one in metadata["inputs"]] == [
-        ("dense", ""),
-        ("ids", ""),
+        ("dense", "FP32"),
+        ("ids", "FP32"),
         ("scale", "FP64"),
     ]
+    assert [one.get("parameters") for one in metadata["inputs"]] == [{"is_a_guess": True}] * 2 + [None]
     assert [one["name"] for one in metadata["outputs"]] == ["output"]
 
 
@@ -381,6 +382,40 @@ def test_a_result_can_be_asked_for_by_its_field(is_exported, tmp_path):
     if is_exported:
         assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 3]}]
         assert metadata["outputs"][1] == {"name": "output.extras.sums", "datatype": "INT64", "shape": [-1]}
+
+
+class Nested(nn.Module):
+    def forward(self, features, pair, absent, mixed):
+        total = features["a.b"][0] + features["c"][0] * features["c"][1] + pair[0] * pair[1] + mixed["x"] * mixed["n"]
+        return Scores(total, {"sums": total.sum(1)}, "text")
+
+
+def test_it_takes_and_gives_the_names_in_its_metadata(tmp_path):
+    a, b, c, d, e = torch.randn(5, 2, 3)
+    example = {"a.b": [a], "c": [b, c]}, (d, 2), None, {"x": e, "n": 3}
+    stillrun.compile(Nested(), example).save(tmp_path / "nested.pt")
+    with serving(tmp_path / "nested.pt") as server, connect(server) as connection:
+        metadata = ask(connection, "/v2/models/nested")[1]
+        values = map(torch.as_tensor, [a, b, c, d, 2, e, 3])
+        inputs = [as_input(one["name"], x) for one, x in zip(metadata["inputs"], values, strict=True)]
+        _, answer = ask(connection, "/v2/models/nested/infer", {"inputs": inputs[::-1]})
+        missing = ask(connection, "/v2/models/nested/infer", {"inputs": inputs[1:]})
+    assert [one["name"] for one in answer["outputs"]] == [one["name"] for one in metadata["outputs"]]
+    torch.testing.assert_close(torch.tensor(answer["outputs"][0]["data"]).view(2, 3), Nested()(*example).logits)
+    assert missing == (400, {"error": "input 'features.a.b.0' is missing"})
+
+
+class Huge(nn.Module):
+    def forward(self, size: int):
+        return torch.ones(size).cumsum(0)[-1]
+
+
+def test_a_lack_of_memory_is_not_the_clients_fault(tmp_path):
+    stillrun.compile(Huge()).save(tmp_path / "huge.pt")
+    with serving(tmp_path / "huge.pt") as server, connect(server) as connection:
+        for size, status in [(2**46, 503), (3, 200)]:
+            inputs = [spell("size", "INT64", [], [size])]
+            assert ask(connection, "/v2/models/huge/infer", {"inputs": inputs})[0] == status
 
 
 @pytest.mark.parametrize(

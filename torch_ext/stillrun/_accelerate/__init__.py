@@ -7,6 +7,7 @@ from typing import Any, TypeVar, Unpack
 from torch import nn
 
 from stillrun import _libraries as libraries
+from stillrun._accelerate import stored_names  # noqa: F401  It registers them.
 from stillrun._accelerate.accelerator import Accelerator, Choices
 from stillrun._accelerate.forward import Forward
 from stillrun._accelerate.freeing import refuse_state_dict

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -11,8 +12,8 @@ from stillrun._accelerate.checks import Checker, FailedInEager
 from stillrun._accelerate.freeing import substituting
 from stillrun._accelerate.graph import MOST_REMEMBERED_SIZES, Graph, Watcher, Watchers, sizes_of
 from stillrun._accelerate.job import Job
-from stillrun._capture.recording import Example, NewState, Refusal
-from stillrun._capture.state import Place, read_state, write_state
+from stillrun._capture.recording import Example, NewState, Refusal, take_apart
+from stillrun._capture.state import Place, write_state
 from stillrun._compat.threads import without_collector
 from stillrun._support.errors import (
     DataGuardError,
@@ -22,7 +23,7 @@ from stillrun._support.errors import (
     naming_lack_of_memory,
 )
 from stillrun._support.messages import cause_of
-from stillrun._trees.flat import Flat, Form, Nest, describe
+from stillrun._trees.flat import Flat, Form, describe
 from stillrun._weights.executable import CALLS_TO_REPAY
 from stillrun._weights.record import Record
 from stillrun._weights.weight_set import WeightSet
@@ -106,14 +107,9 @@ class Entry:
             if new := [place for place in places if place not in self.state]:
                 self.state, self.table = self.state + new, {}
 
-    def take_apart(self, job: Job, places: Sequence[Place]) -> tuple[Flat, Form]:
-        flat = Flat()
-        form = Nest(tuple, None, (flat.add(job.arguments), flat.add(read_state(self.module, places), counts=True)))
-        return flat, form
-
     def answer(self, forward: Callable[..., Any], job: Job, places: Sequence[Place]) -> tuple[Any, Any]:
         """Gives the result and the new state."""
-        flat, form = self.take_apart(job, places)
+        flat, form = take_apart(job.arguments, self.module, places)
         if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in flat.leaves):
             self.owner.refuse_gradients()
         key = job.label, form, torch.get_default_dtype()
@@ -192,8 +188,8 @@ class Entry:
             except FailedInEager as failure:
                 if example is not job:
                     continue
-                refusal_ = failure.refusal
-                raise CallError(str(refusal_), lambda: self.remember(variants, refusal_)) from failure.__cause__
+                remember = partial(self.remember, variants, failure.refusal)
+                raise CallError(str(failure.refusal), remember) from failure.__cause__
             variants.keep([graph, *variants.graphs])
             self.charge()
             if outcome := self.try_graph(graph, flat, {}):
@@ -220,13 +216,11 @@ class Entry:
             del self.table[key]
 
     def example_of(self, forward: Callable[..., Any], job: Job) -> Example:
-        flat, form = self.take_apart(job, self.state)
-        generator = torch.default_generator.clone_state()
-        return Example(self.module, forward, job.function, form, flat.leaves, self.state, job.scratch, generator)
+        return Example.of(self.module, forward, job.function, job.arguments, self.state, job.scratch)
 
     def calibrate(self, forward: Callable[..., Any], jobs: Sequence[Job]) -> list[Record]:
         """Captures the first job, and rounds the weights by what all of them show. Gives those weights."""
-        flats, forms = zip(*(self.take_apart(job, self.state) for job in jobs), strict=True)
+        flats, forms = zip(*(take_apart(job.arguments, self.module, self.state) for job in jobs), strict=True)
         if len(set(forms)) > 1:
             raise NeedsEagerError("its sets differ in their arguments")
         try:

@@ -6,11 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stillrun._capture.recording import Recording
-
-
-def plain_call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return forward(*args, **kwargs)
+from stillrun._capture.recording import Recording, plain_call
 
 
 @dataclass(slots=True)

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from stillrun._capture import dimensions
 from stillrun._capture.examples import across_size_one, conventions_of, in_order
 from stillrun._capture.exporter import export
+from stillrun._capture.hidden_state import refuse_hidden_state
 from stillrun._capture.progress import stages
 from stillrun._compat.cache_pytrees import caches_as_pytrees
 from stillrun._compat.tracing import tracing
@@ -37,6 +38,7 @@ def capture_module(module: nn.Module, example: Call, dynamic_shapes: Any, settin
     with stages() as announce, tracing(), caches_as_pytrees(), _disable_current_modes():
         example = in_order(module, example, keep_order=isinstance(dynamic_shapes, list | tuple))
         try:
+            refuse_hidden_state(module, example)
             capture = Capture(module, settings, announce)
             capture.add(example, dynamic_shapes)
         except Exception as error:

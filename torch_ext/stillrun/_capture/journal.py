@@ -79,6 +79,7 @@ class Journal(Explorer):
         self.tallies: set[str] = set()
         self.held: list[Tensor] = []
         self.refusal: str | None = None
+        self.draws = False  # from a generator that is not PyTorch's
         self.errors: list[Exception] = []  # of operators. The model may catch one.
         self.is_walking = False
 
@@ -191,6 +192,7 @@ class Journal(Explorer):
     def add_builtin(self, function: Any) -> None:
         owner, name = function.__self__, function.__name__
         if isinstance(owner, random.Random) or name in ("urandom", "getrandom"):
+            self.draws = True
             self.refuse("it draws from Python's random")
         if isinstance(owner, torch.Generator):
             self.refuse(f"it calls {name} on a generator of random numbers")
@@ -289,7 +291,7 @@ class Journal(Explorer):
 
         def find() -> Iterator[Change]:
             if pickle.dumps(owner.__getstate__() if owner is generator else owner.state) != pickle.dumps(before):
-                self.refusal = self.refusal or "it draws from NumPy's random"
+                self.draws, self.refusal = True, "it draws from NumPy's random"
                 yield Change(None, "", "", [], restore)
 
         self.finders.append(find)

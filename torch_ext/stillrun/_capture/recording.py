@@ -19,7 +19,7 @@ from stillrun._compat.padding import forwards_with_zeros
 from stillrun._compat.recording import libraries_for_recording
 from stillrun._support.errors import NeedsEagerError, is_out_of_memory
 from stillrun._support.messages import cause_of
-from stillrun._trees.flat import Assembler, Edit, Edits, Flat, Form, leaves_of
+from stillrun._trees.flat import Assembler, Edit, Edits, Flat, Form, Nest, leaves_of
 from stillrun._weights.memory import storage_of
 
 
@@ -41,6 +41,16 @@ class Refusal(NeedsEagerError):
         self.dependencies, self.is_for_numbers = dependencies, is_for_numbers
 
 
+def plain_call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return forward(*args, **kwargs)
+
+
+def take_apart(arguments: Any, module: nn.Module, state: Sequence[Place]) -> tuple[Flat, Form]:
+    """The numbers in the state are leaves, since they are there to change."""
+    flat = Flat()
+    return flat, Nest(tuple, None, (flat.add(arguments), flat.add(read_state(module, state), counts=True)))
+
+
 @dataclass(frozen=True)
 class Example:
     """A call to record: `function(forward, *arguments)`. The form is that of the arguments and the module's state."""
@@ -53,6 +63,14 @@ class Example:
     state: Sequence[Place]
     scratch: Sequence[Tensor]  # Leaves whose writes need no undoing.
     generator: torch.Generator
+
+    @staticmethod
+    def of(
+        module: nn.Module, forward: Any, function: Any, arguments: Any, state: Sequence[Place], scratch: Any = ()
+    ) -> "Example":
+        flat, form = take_apart(arguments, module, state)
+        generator = torch.default_generator.clone_state()
+        return Example(module, forward, function, form, flat.leaves, state, scratch, generator)
 
     def arguments(self) -> Any:
         """In containers of their own."""
@@ -150,9 +168,9 @@ def check_changes(journal: Journal, example: Example) -> None:
         raise NewState(new)
 
 
-def dry_run(example: Example, work: Callable[[], Any]) -> list[Any]:
+def dry_run(example: Example, work: Callable[[], Any], journal: Journal | None = None) -> list[Any]:
     """Gives the answer of `work`, in eager, and undoes what it did to the module and to the example's tensors."""
-    journal = Journal()
+    journal = journal or Journal()
 
     def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for tensor in written_by(op, args, kwargs):

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
-from stillrun._model.files import SAFETENSORS
+from stillrun._model.files import DAMAGED, SAFETENSORS
 from stillrun._support.call import Call
+
+SAVE_AGAIN = "Write a tensor, or a tuple, list or dict of tensors, with torch.save and its default options"
 
 # A call keeps several copies of each input, and each copy is compared in double precision.
 MOST_ELEMENTS = 2**28
@@ -75,23 +77,37 @@ def read_tensors(path: Path) -> Any:
         head = file.read(64)
     if re.match(SAFETENSORS, head, re.DOTALL):
         return read_safetensors(path)
-    if head.startswith(b"\x93NUMPY") or is_npz(path):
+    if head.startswith(b"\x93NUMPY") or (head.startswith(b"PK") and is_npz(path)):
         return read_arrays(path)
+    if not head.startswith((b"PK", b"\x80")):
+        raise ValueError("the file is neither .npy, .npz, safetensors nor from torch.save")
     try:
         with path.open("rb") as file:
             value = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
-        raise ValueError(
-            "the file is neither .npy, .npz, safetensors nor from torch.save of a tensor, or of a tuple, list or dict "
-            "of tensors"
-        ) from error
+        raise ValueError(f"{why_unreadable(path, head)}. {SAVE_AGAIN}") from error
     return dict(value) if isinstance(value, Mapping) else value
 
 
 def is_npz(path: Path) -> bool:
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return all(name.endswith(".npy") for name in archive.namelist())
-    return False
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return all(name.endswith(".npy") for name in archive.namelist())
+    except (zipfile.BadZipFile, UnicodeDecodeError, NotImplementedError) as error:
+        raise ValueError(f"the file is {DAMAGED}") from error
+
+
+def why_unreadable(path: Path, head: bytes) -> str:
+    """For a pickle that cannot be read without running code."""
+    if not head.startswith(b"PK"):
+        return "the file is a bare pickle, or in the legacy format of torch.save"
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
+        (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+        if (protocol := archive.open(name).read(2)[1]) > 2:
+            return f"the file uses pickle protocol {protocol}"
+        if classes := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            return f"the file holds a {sorted(classes)[0]}, and reading that would run code"
+    return "the archive is damaged, or holds no tensors"
 
 
 def read_arrays(path: Path) -> Any:

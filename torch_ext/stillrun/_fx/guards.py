@@ -79,7 +79,10 @@ def all_hold(builder: Builder, guards: Sequence[Guard]) -> Value:
 
 
 def count_failures(builder: Builder, guards: Sequence[Guard]) -> Value:
-    return compute(builder, "add", 0, *(guard.fails(builder) for guard in guards))
+    """How far a call is from an export. Exports differ in which sizes are 1, so a guard on that outweighs the rest."""
+    weights = [1000 if re.search(r"(!=|==) 1\)?$", guard.fault) else 1 for guard in guards]
+    failures = (compute(builder, "mul", guard.fails(builder), w) for guard, w in zip(guards, weights, strict=True))
+    return compute(builder, "add", 0, *failures)
 
 
 def check_kind(builder: Builder, leaf: Leaf) -> None:
