@@ -31,8 +31,8 @@ CONFIGS = {
 }
 
 
-def make(name):
-    config = transformers.AutoConfig.for_model(name, **CONFIGS[name])
+def make(name, **changes):
+    config = transformers.AutoConfig.for_model(name, **CONFIGS.get(name, DECODER) | changes)
     head = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     return head.from_config(config).eval()
 

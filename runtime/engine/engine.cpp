@@ -45,12 +45,15 @@ void check_some_method_runs(std::span<const Graph> methods) {
 
 }  // namespace
 
-Engine::Engine(const Program& source, const Options& options, Runs runs)
+Engine::Engine(const Program& source, const Options& options, Runs runs, const WeightStore* lender)
     : options_(options), runs_(runs), weights_(std::make_shared<WeightStore>()) {
   options_.precision = source.precision;
   TORCH_CHECK_VALUE(options.linear != Linear::Blas || source.precision == Precision::Float32,
                     "stillrun: linear='blas' needs the weights as they came, and cannot go with a precision");
   const OwnModes modes;
+  if (lender) {
+    weights_->share(*lender);
+  }
   program_ = take_ownership(source, *weights_);
   std::vector<Graph> graphs = program_.methods;
   const auto evaluate = [&](const ops::Operator& op, ops::Stack& stack) { weights_->evaluate(op, stack); };
@@ -176,7 +179,7 @@ void Engine::with_program(c10::function_ref<void(const Program&, const WeightSto
 
 std::shared_ptr<Engine> Engine::clone() const {
   const std::unique_lock turn = state_lock_.take();
-  return std::shared_ptr<Engine>(new Engine(program_, options_, runs_));
+  return std::shared_ptr<Engine>(new Engine(program_, options_, runs_, runs_ == Runs::Aten ? weights_.get() : nullptr));
 }
 
 Stats Engine::stats() const {

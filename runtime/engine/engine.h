@@ -71,8 +71,8 @@ class Engine {
  private:
   enum class Runs : uint8_t { Plans, Aten };
 
-  /// It neither rounds nor warns.
-  Engine(const Program& source, const Options& options, Runs runs);
+  /// It neither rounds nor warns. It shares the weights that `lender` has, and not just those that are on offer.
+  Engine(const Program& source, const Options& options, Runs runs, const WeightStore* lender = nullptr);
 
   Options options_;
   Runs runs_;

@@ -21,7 +21,16 @@ bool only_asks(const ops::Operator& op) {
 
 }  // namespace
 
+void WeightStore::share(const WeightStore& other) {
+  for (const auto& [storage, entry] : other.entries_) {
+    entries_[storage].weight = entry.weight;
+  }
+}
+
 c10::Storage WeightStore::add(const c10::Storage& source) {
+  if (find(source)) {
+    return source;
+  }
   std::shared_ptr<Weight> weight = find_offered_weight(source);
   if (!weight) {
     const auto borrower =

@@ -16,6 +16,9 @@ class WeightStore {
   /// What reads a part of a weight. Where several do, the later in this list counts.
   enum class Role : uint8_t { Filters, Matrix, Table };
 
+  /// Holds the weights of `other` as they are, even those that it only borrows.
+  void share(const WeightStore& other);
+
   /// Gives the storage of a weight with the same bytes: one that another model holds, or else one that borrows them.
   c10::Storage add(const c10::Storage& source);
 

@@ -4,12 +4,15 @@ import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
 import torch
 import transformers
 
 import stillrun
+from accelerated import pair_of
 from generators import CONFIGS, TOKENS, make, prompt
+from hub import SMOLLM, available
 from narrow import error
 from stillrun._compat.sampling import TopP
 
@@ -136,16 +139,68 @@ def test_a_half_precision_cache_is_read_where_it_lies(dtype):
     assert error(logits(fast), exact) <= error(logits(model), exact)
     for graph in stillrun.status(fast).graphs:
         keys = [step.inputs[1] for step in graph.explain().steps if step.kernel == "attention"]
-        assert keys == [f"{str(dtype).removeprefix('torch.')}[2, 2, 256, 12]"] * 2
+        assert keys == [f"{str(dtype).removeprefix('torch.')}[2, 2, 272, 12]"] * 2
 
 
-def test_a_model_that_needs_the_true_length_of_its_keys_runs_in_eager():
-    """Its window is as long as the least capacity, so no short call shows the fault."""
+def test_a_model_that_needs_the_true_length_of_its_keys_gets_it():
+    """Its window is longer than the least capacity, so no short call shows the fault."""
     options = {"hidden_size": 32, "num_layers": 1, "num_heads": 4, "attention_types": [[["local"], 1]]}
-    model = transformers.GPTNeoForCausalLM(transformers.GPTNeoConfig(**TOKENS, **options, initializer_range=0.2)).eval()
-    expected = model.generate(tokens := prompt(1, 9), max_new_tokens=5)
-    with pytest.warns(UserWarning, match="another answer with a cache of fixed capacity"):
-        assert torch.equal(stillrun.accelerate(model).generate(tokens, max_new_tokens=5), expected)
+    config = transformers.GPTNeoConfig(**TOKENS, **options, window_size=300, initializer_range=0.2)
+    pair = pair_of(transformers.GPTNeoForCausalLM(config).eval())
+    for length in (9, 520):
+        assert_same(pair, prompt(1, length), max_new_tokens=5)
+
+
+@pytest.mark.parametrize("keep_eager", [False, True])
+def test_attentions_are_as_wide_as_eagers(keep_eager):
+    (model := make("llama")).set_attn_implementation("eager")
+    pair = pair_of(model, keep_eager=keep_eager)
+    assert_same(pair, prompt(1, 7))
+    ours, theirs = assert_same(pair, prompt(2, 7), output_attentions=True, output_hidden_states=True)
+    torch.testing.assert_close(
+        (ours.attentions, ours.hidden_states), (theirs.attentions, theirs.hidden_states), atol=1e-4, rtol=1e-3
+    )
+
+
+def test_a_window_that_only_the_cache_enforces():
+    pair = pair_of(make("llama", sliding_window=20))
+    for length in (4, 50):
+        assert_same(pair, prompt(1, length), max_new_tokens=30)
+
+
+def test_stop_strings():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(available(SMOLLM))
+    pair = pair_of(make("llama", vocab_size=len(tokenizer)), keep_eager=False)
+    tokens = tokenizer("Hello", return_tensors="pt").input_ids
+    stop = tokenizer.decode(pair[1].generate(tokens, max_new_tokens=4)[0, -1])
+    ours, _ = assert_same(pair, tokens, stop_strings=[stop], tokenizer=tokenizer)
+    assert ours.sequences.shape[1] <= 5
+
+
+def test_generate_of_a_model_with_adapters():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, target_modules=["q_proj"], init_lora_weights=False)
+    pair, tokens = pair_of(peft.get_peft_model(make("llama"), config).eval()), prompt(1, 7)
+    with_adapter = assert_same(pair, tokens)
+    with pair[0].disable_adapter(), pair[1].disable_adapter():
+        assert not torch.equal(assert_same(pair, tokens)[0].logits[0], with_adapter[0].logits[0])
+    assert len(stillrun.status(pair[0]).graphs) == 4
+
+
+def test_generation_follows_a_new_dtype():
+    pair, tokens = pair_of(make("llama")), prompt(1, 7)
+    assert_same(pair, tokens)
+    for _ in range(2):
+        assert_same([model.double() for model in pair], tokens)
+
+
+def test_the_cache_pickles_as_small_as_eagers():
+    ours, theirs = (pickle.dumps(result.cache) for result in assert_same(pair_of(make("llama")), prompt(1, 5)))
+    assert len(ours) < 1.2 * len(theirs)
+
+
+def test_top_p_leaves_a_tie_at_the_cut_to_the_library():
+    scores = (torch.arange(99) % 3).float()[None]
+    assert torch.equal(TopP(0.3)(None, scores), transformers.TopPLogitsWarper(0.3)(None, scores))
 
 
 def test_another_kind_of_cache_runs_in_eager():
@@ -162,7 +217,7 @@ def test_shared_heads_are_not_copied_and_save_pretrained_works(tmp_path):
     expected = fast.generate(tokens := prompt(1, 5), max_new_tokens=3)
     for graph in stillrun.status(fast).graphs:
         keys = [step.inputs[1] for step in graph.explain().steps if step.kernel == "attention"]
-        assert keys == ["float32[1, 2, 256, 12]"] * 2
+        assert keys == ["float32[1, 2, 272, 12]"] * 2
     fast.save_pretrained(tmp_path)
     assert torch.equal(type(fast).from_pretrained(tmp_path).generate(tokens, max_new_tokens=3), expected)
 
@@ -189,6 +244,6 @@ def test_gradients_reach_a_cache_that_requires_them():
     model, tokens = make("llama").requires_grad_(False), prompt(1, 7)
     cache = model(tokens).past_key_values
     keys = cache.layers[0].keys.requires_grad_()
-    with torch.enable_grad(), pytest.warns(UserWarning, match="its cache requires gradients"):
+    with torch.enable_grad(), pytest.warns(UserWarning, match="gradients are on"):
         stillrun.accelerate(model)(tokens, past_key_values=cache).logits.sum().backward()
     assert keys.grad.any()

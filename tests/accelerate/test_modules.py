@@ -7,6 +7,7 @@ import pickle
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,13 +15,8 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import stillrun
+from accelerated import Calls, graph_calls, recordings
 from narrow import error, mlp, precisions
-
-
-@pytest.fixture(autouse=True)
-def without_gradients():
-    with torch.no_grad():
-        yield
 
 
 class Scaled(nn.Module):
@@ -39,15 +35,11 @@ def pair(**options):
     return stillrun.accelerate(copy.deepcopy(model), **options), model
 
 
-def calls(model):
-    return sum(graph.model.stats().calls for graph in stillrun.status(model).graphs)
-
-
 def assert_runs_fast(fast, model, *args, **kwargs):
     fast(*args, **kwargs)
-    before = calls(fast)
+    before = graph_calls(fast)
     torch.testing.assert_close(fast(*args, **kwargs), model(*args, **kwargs))
-    assert calls(fast) > before
+    assert graph_calls(fast) > before
 
 
 def test_it_captures_once_for_each_kind_of_call():
@@ -90,26 +82,6 @@ def test_it_takes_the_options_of_compile():
         assert "forward" not in vars(model)
 
 
-class Branches(nn.Linear):
-    def forward(self, x):
-        return super().forward(x) if x.sum() > 0 else x
-
-
-class Counts(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("count", torch.zeros(()))
-
-    def forward(self, x):
-        return x + self.count.add_(1)
-
-
-class Edits(nn.Module):
-    def forward(self, x, found):
-        found.append(x + 1)
-        return found[-1]
-
-
 def hooked():
     model = Scaled()
     model.layers[1].register_forward_hook(lambda *_: None)
@@ -119,9 +91,8 @@ def hooked():
 @pytest.mark.parametrize(
     ("make", "mode", "more", "reason"),
     [
-        (lambda: Branches(8, 8).eval(), torch.no_grad, (), "does not export"),
-        (lambda: Counts().eval(), torch.no_grad, (), "writes to its buffers"),
-        (lambda: Edits().eval(), torch.no_grad, ([],), "edits a list"),
+        (lambda: Calls(lambda _, x: torch.from_numpy(x.numpy() * 2)), torch.no_grad, (), "a tensor's numpy"),
+        (lambda: Calls(lambda _, x, names: x * len(names)), torch.no_grad, ({"a"},), "a set"),
         (lambda: Scaled().train(), torch.no_grad, (), "training mode"),
         (hooked, torch.no_grad, (), "'layers.1' has a hook"),
         (Scaled, torch.enable_grad, (), r"torch\.no_grad\(\)"),
@@ -160,42 +131,29 @@ def test_a_bad_call_raises_eagers_error_and_spoils_nothing():
             assert_runs_fast(fast, model, torch.randn(3, 8))
 
 
-def test_a_number_that_keeps_changing_stops_being_captured(monkeypatch):
-    monkeypatch.setattr("stillrun._accelerate.accelerator.MOST_GRAPHS", 2)
+def test_a_number_that_keeps_changing_stops_being_captured_until_it_comes_to_rest():
     (fast, model), x = pair(), torch.randn(2, 8)
-    with pytest.warns(UserWarning, match="2 graphs already"):
-        for number in range(5):
+    with pytest.warns(UserWarning, match="keeps changing"), recordings() as made:
+        for number in range(300):
             torch.testing.assert_close(fast(x, flip=number), model(x, flip=number))
-    assert len(stillrun.status(fast).graphs) == 2
+    assert len(made) < 30
+    for _ in range(300):
+        fast(x, flip=-1)
+    assert_runs_fast(fast, model, x, flip=-1)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: model.load_state_dict(Scaled().state_dict()),
-        lambda model: model.load_state_dict(Scaled().state_dict(), assign=True),
-        lambda model: model.layers[2].bias[1:].add_(1),
-        lambda model: model.bfloat16().float(),
-        lambda model: model.double(),
-        lambda model: model.layers.append(nn.Tanh().eval()),
-    ],
-)
-def test_it_answers_from_the_new_weights(change):
-    (fast, model), x = pair(strict=True), torch.randn(2, 8)
-    assert_runs_fast(fast, model, x)
-    for one in (fast, model):
-        torch.manual_seed(1)
-        change(one)
-    assert_runs_fast(fast, model, x.to(model.layers[0].weight.dtype))
-
-
-def test_refresh_sees_what_pytorch_does_not_count():
+def test_refresh_forgets_the_graphs():
     (fast, model), x = pair(strict=True), torch.randn(2, 8)
     fast(x)
-    for one in (fast, model):
-        one.layers[0].weight.data.mul_(2)
-        one.factor = 3.0
-    assert_runs_fast(stillrun.refresh(fast), model, x)
+    assert not stillrun.status(stillrun.refresh(fast)).graphs
+    assert_runs_fast(fast, model, x)
+
+
+def test_a_pickle_of_the_last_release_opens():
+    fast, x = pickle.loads(Path(__file__).with_name("accelerated.pickle").read_bytes()), torch.randn(5, 32)
+    answer = fast(x)
+    assert {graph.model.stats().precision for graph in stillrun.status(fast).graphs} == {"int8"}
+    assert 0 < error(answer, stillrun.restore(fast)(x)) < 0.05
 
 
 def test_copies_are_accelerated_too_and_restore_undoes_it():
@@ -284,11 +242,11 @@ class Shows(nn.Module):
         return x * self.weight * self.others[0], self.weight, self.weight[1:]
 
 
-def test_a_weight_among_the_results_is_a_copy():
+def test_a_weight_among_the_results_is_the_modules_own():
     model, x = stillrun.accelerate(Shows(), strict=True), torch.randn(4)
-    for result in model(x):
-        result.zero_()
-    assert torch.equal(model(x)[0], x)
+    _, whole, part = model(x)
+    part.zero_()
+    assert whole is model.weight and torch.equal(model(x)[0], x * torch.tensor([1, 0, 0, 0]))
 
 
 def test_it_follows_a_tensor_in_a_list_and_a_parameter_that_moves_within_its_storage():

@@ -57,6 +57,7 @@ def test_the_library_has_a_version_and_keeps_its_insides_to_itself():
     assert "soname: [libstillrun.so.0.1]" in run("readelf", "--dynamic", library())
     symbols = run("nm", "--dynamic", "--defined-only", "--demangle", "--format=just-symbols", library()).splitlines()
     assert any(symbol.startswith("stillrun::Model::load(") for symbol in symbols)
+    symbols = [symbol for symbol in symbols if not re.fullmatch(r"typeinfo .*stillrun::\w*GuardError", symbol)]
     assert [symbol for symbol in symbols if not symbol.startswith("stillrun::") or "kernels::" in symbol] == []
     assert len(symbols) < 100
 

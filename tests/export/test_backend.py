@@ -11,7 +11,7 @@ from torch import nn
 from benchmarks.workloads import build, mlp
 from eager import assert_agree, assert_same, randn
 from stillrun import _backend
-from stillrun._fx.builder import Builder
+from stillrun._weights.draft import Draft
 
 each_mode = pytest.mark.parametrize("freeze", [False, True], ids=["live", "frozen"])
 
@@ -19,8 +19,8 @@ each_mode = pytest.mark.parametrize("freeze", [False, True], ids=["live", "froze
 @pytest.fixture(autouse=True)
 def engines(monkeypatch):
     """Those that the backend makes."""
-    made, compile_program = [], Builder.compile
-    monkeypatch.setattr(Builder, "compile", lambda *args: made.append(compile_program(*args)) or made[-1])
+    made, build = [], Draft.build
+    monkeypatch.setattr(Draft, "build", lambda *args: made.append((model := build(*args))._engine) or model)
     monkeypatch.setattr(_backend, "warned", set())
     torch.compiler.reset()
     return made

@@ -34,10 +34,9 @@ def test_each_way_to_store_it_keeps_the_answer_and_the_size(precision, exported,
     assert max(path.stat().st_size, len(pickle.dumps(fast)), parent_bytes) < fast.stats().weight_bytes + 20_000
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_load_rounds_a_float32_file_once(packed, tmp_path):
+def test_load_rounds_a_float32_file_once(tmp_path):
     model, x = Residual(), torch.randn(2, 3, 9, 9)
-    stillrun.compile(model, x).save(path := tmp_path / "model", packed=packed)
+    stillrun.compile(model, x).save(path := tmp_path / "model")
     for options in ({}, {"calibration": [x], "keep_float": "head"}):
         fast = stillrun.load(path, precision="int8", **options)
         assert torch.equal(fast(x), stillrun.compile(model, x, precision="int8", **options)(x))

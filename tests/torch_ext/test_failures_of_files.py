@@ -31,7 +31,8 @@ def written(writer, model):
 
 
 def with_a_flipped_bit(data, model):
-    place = data.index(model.weight.detach().numpy().tobytes()) + 1000
+    """In a weight, whatever their order."""
+    place = data.index(model.weight.detach().numpy()[20, 20].tobytes())
     return data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :]
 
 

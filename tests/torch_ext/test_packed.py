@@ -125,11 +125,10 @@ def test_guards_and_lines_of_source_are_kept(tmp_path):
         loaded(*randn((5, 3)))
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_awkward_constants_read_back(packed, tmp_path):
+def test_awkward_constants_read_back(tmp_path):
     text = 'a "b" \\ \n é %1 }'
     model = Lambda(lambda x: {text: (x * -0.0, x.clamp(max=float("inf")) + 5e-324, x + float("nan"), x * 2j)})
-    stillrun.compile(torch.export.export(model, randn((3,)))).save(tmp_path / "model", packed=packed)
+    stillrun.compile(torch.export.export(model, randn((3,)))).save(tmp_path / "model")
     assert_agree(stillrun.load(tmp_path / "model"), model, [randn((3,))])
 
 
@@ -182,7 +181,7 @@ def test_the_programs_checksum_is_always_checked(path, record):
         stillrun.load(path)
 
 
-def test_the_weights_checksums_are_checked_on_request(path, capsys):
+def test_the_weights_checksums_are_checked_unless_that_is_declined(path, capsys):
     from stillrun._cli.main import main
 
     arguments = ["check", str(path), "--input", "int64:2x7:0..49"]
@@ -190,9 +189,9 @@ def test_the_weights_checksums_are_checked_on_request(path, capsys):
     with zipfile.ZipFile(path) as archive:
         largest = max(archive.infolist(), key=lambda entry: entry.file_size * ("/weights/" in entry.filename))
     flip_a_byte(path, largest.filename)
-    assert stillrun.load(path)(*tokens(2, 7)).shape == (2, 7, 49)
+    assert stillrun.load(path, verify=False)(*tokens(2, 7)).shape == (2, 7, 49)
     with pytest.raises(RuntimeError, match="checksum of its record weights/"):
-        stillrun.load(path, verify=True)
+        stillrun.load(path)
     assert main(arguments) != 0
     assert "checksum of its record weights/" in capsys.readouterr().err
 
@@ -248,10 +247,9 @@ class Scores:
 torch.export.register_dataclass(Scores)
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_plain_results_have_the_fields_of_a_dataclass(packed, tmp_path):
+def test_plain_results_have_the_fields_of_a_dataclass(tmp_path):
     model, x = Lambda(lambda s: Scores(s.high + 1, None, [s.rest[0] * 2])), torch.ones(2)
-    stillrun.compile(model, (Scores(x, None, [x]),)).save(tmp_path / "model", packed=packed)
+    stillrun.compile(model, (Scores(x, None, [x]),)).save(tmp_path / "model")
     loaded = stillrun.load(tmp_path / "model", plain_results=True)
     for fast in (loaded, copy.deepcopy(loaded), pickle.loads(pickle.dumps(loaded))):
         result = fast(fast(Scores(x, None, [x])))

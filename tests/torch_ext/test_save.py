@@ -34,10 +34,16 @@ def fast(model):
 
 
 def test_the_file_holds_the_source_weights_bit_for_bit(model, fast, tmp_path):
-    fast.save(tmp_path / "model.pt")
+    fast.save(tmp_path / "model.pt", packed=False)
     stored = jit.load(tmp_path / "model.pt").state_dict()
     assert all(torch.equal(stored[name], weight) for name, weight in model.state_dict().items())
     assert_agree(fast, model, [randn((2, 64))])
+
+
+def test_only_a_script_can_be_saved_as_one(model, tmp_path):
+    with pytest.raises(ValueError, match="came from no script"):
+        stillrun.compile(model, *randn((2, 64))).save(tmp_path / "model.pt", packed=False)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -77,11 +77,12 @@ class Accelerator:
         modes.check()
         if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()):
             self.refuse_gradients()
+        kwargs = libraries.without_tokenizer(module, kwargs)
         if keyword := libraries.cache_keyword(kwargs):
             from stillrun._accelerate.decoding import run_with_cache  # here, since it imports transformers
 
-            return run_with_cache(entry, forward, args, libraries.without_tokenizer(forward, kwargs), keyword)
-        return entry.run(forward, Job((args, libraries.without_tokenizer(forward, kwargs))))
+            return run_with_cache(entry, forward, args, kwargs, keyword)
+        return entry.run(forward, Job((args, kwargs)))
 
     def add_entry(self, module: nn.Module) -> tuple[Entry, Modes]:
         return self.entries.setdefault(module, (Entry(module, self), Modes(module)))

@@ -136,19 +136,22 @@ class KvBuffers:
         own = sum(part.untyped_storage() is storage for part in held for storage in storages)
         return sum(torch._C._storage_Use_Count(storage._cdata) - 2 for storage in storages) == own
 
-    def visible(self, new: int) -> tuple[list[Tensor], list[int]]:
-        """What a call of so many tokens may see of each buffer, and the position where that starts.
+    def visible(self, new: int) -> tuple[list[Tensor], list[Tensor | None]]:
+        """What a call of so many tokens may see of each buffer, and for a window the position where that starts.
 
         A sliding window has dropped the earlier keys, whatever the model's mask says.
         """
         if not self.layout.has_windows:
-            return self.buffers, [0] * len(self.buffers)
+            return self.buffers, [None] * len(self.buffers)
         starts = [max(self.length - form.window + 1, 0) if form.window else 0 for form in self.layout.forms]
         ends = [
             start + form.window - 1 + new if form.window and start else self.capacity
             for start, form in zip(starts, self.layout.forms, strict=True)
         ]
-        return [x[:, :, :, start:end] for x, start, end in zip(self.buffers, starts, ends, strict=True)], starts
+        views = [x[:, :, :, start:end] for x, start, end in zip(self.buffers, starts, ends, strict=True)]
+        return views, [
+            torch.tensor(x) if form.window else None for x, form in zip(starts, self.layout.forms, strict=True)
+        ]
 
     def advance(self, cache: Any, new: int) -> None:
         """After a graph has written so many positions."""

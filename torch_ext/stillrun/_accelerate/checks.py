@@ -85,7 +85,8 @@ class Checker:
         every = [*example.leaves, *tensors]
         for i in graph.recording.written:
             every[i] = every[i].detach().clone()
-        (flat := Flat()).add(Assembler(every).build(example.form))
+        (copies := Assembler(every)).build(example.form)
+        flat = Flat(copies.objects)
         flat.leaves, weights = every[: len(example.leaves)], every[len(example.leaves) :]
         try:
             outcome = _C.with_generator(example.generator.clone_state(), lambda: graph.call(build, flat, weights))

@@ -20,7 +20,6 @@ from stillrun._accelerate.proofs import check_capacity, check_token_wise
 from stillrun._accelerate.shown_cache import MARKER, BufferedCall, OtherLayout, recurrent_state, with_cache
 from stillrun._capture.recording import Recording, dry_run
 from stillrun._support.errors import NeedsEagerError, is_out_of_memory
-from stillrun._trees.flat import Count
 
 # The arguments that have something for each new token, with the axis.
 BY_TOKEN = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "cache_position": -1}
@@ -148,13 +147,12 @@ class CachedCall:
         if kv.layout.recurrent:
             padded[:, start - stop :] = mask[:, start - stop :]
         buffers, starts = kv.visible(self.new)
-        starts = [Count(first) if form.window else 0 for first, form in zip(starts, kv.layout.forms, strict=True)]
         crossed = None if self.cross is None else (self.cross, self.cache.is_updated)
         return Job(
             (
                 args,
                 kwargs | {self.mask_name: padded},
-                Count(kv.length + start),
+                torch.tensor(kv.length + start),
                 tuple(buffers),
                 tuple(starts),
                 tuple(self.states),
@@ -212,7 +210,7 @@ class CachedCall:
         if is_chunk and (recording.written or recording.edits or recording.dependencies.state):
             raise NeedsEagerError("it keeps state")
         if is_chunk:
-            check_token_wise(recording.module.graph, self.new, self.kv.capacity)
+            check_token_wise(recording.module.graph, self.new)
 
 
 def halves_of(cache: Any) -> tuple[Any, Any]:

@@ -25,6 +25,7 @@ from stillrun._support.errors import (
 from stillrun._support.messages import cause_of
 from stillrun._trees.flat import Flat, Form, describe
 from stillrun._weights.executable import CALLS_TO_REPAY
+from stillrun._weights.freed import Freed
 from stillrun._weights.record import Record
 from stillrun._weights.weight_set import WeightSet
 
@@ -235,6 +236,9 @@ class Entry:
     def capture(self, forward: Callable[..., Any], job: Job, calibration: Sequence[Sequence[Any]] = ()) -> Graph:
         """Records the job, builds its graph and checks that. `calibration` has sets of its leaves."""
         owner, example = self.owner, self.example_of(forward, job)
+        for parameter in self.module.parameters():
+            if isinstance(parameter, Freed):
+                parameter.record_in(owner.weights)
         checker = Checker(job, example, owner.weights.quantization)
         name = type(self.module).__name__
         with naming_lack_of_memory(f"capture {name}"), substituting(owner.weights), without_collector():

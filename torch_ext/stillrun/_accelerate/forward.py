@@ -37,6 +37,9 @@ class Forward:
     def __wrapped__(self) -> Any:
         return self.replaced or MethodType(type(self.module).forward, self.module)
 
+    def in_eager(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
         if name not in ("__name__", "__qualname__", "__code__", "__annotations__", "__defaults__", "__globals__"):
             raise AttributeError(name)
@@ -46,7 +49,7 @@ class Forward:
         if is_being_traced() or is_passing_through.get():
             return self.__wrapped__(*args, **kwargs)
         try:
-            return self.accelerator.run(self.module, self.__wrapped__, args, kwargs)
+            return self.accelerator.run(self.module, self.in_eager, args, kwargs)
         except NeedsEagerError as error:
             refusal = error
         try:

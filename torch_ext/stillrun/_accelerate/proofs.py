@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, fx
+from torch._ops import OpOverload
 
 from stillrun._fx.builder import example_of
 from stillrun._fx.graph import named_arguments
@@ -17,6 +17,7 @@ from stillrun._fx.spellings import guard
 from stillrun._support.errors import NeedsEagerError
 
 SIZES = (aten.sym_size.int, aten.sym_numel.default)
+STATIC = (*SIZES, aten.dim.default)
 
 # Their `dim` only says how the elements are arranged, or they take no more than a dtype from a tensor.
 HARMLESS = (
@@ -58,13 +59,13 @@ def check_capacity(graph: fx.Graph, capacity: int) -> None:
         raise NeedsEagerError("it finds positions by the length of its keys")
 
 
-def check_token_wise(graph: fx.Graph, tokens: int, capacity: int) -> None:
+def check_token_wise(graph: fx.Graph, tokens: int) -> None:
     """Raises unless tokens meet only through the cache, and nothing depends on how many a call has.
 
     A comparison on a short prompt would miss what starts only at some length or with some token.
     """
     counts = sizes_like(graph, lambda size: size % tokens == 0)
-    if not (is_only_a_size(graph, counts) and all(guards_hold_for_all(graph, counts, capacity))):
+    if not (is_only_a_size(graph, counts) and all(guards_hold_for_all(graph, counts))):
         raise NeedsEagerError("it depends on the length of the prompt")
     axes: dict[fx.Node, int] = {}
     for node in graph.nodes:
@@ -100,17 +101,12 @@ def mixes_tokens(node: fx.Node, axis: int, source: Any, keeps_axis: bool) -> boo
     return node.target is not aten.index_copy_.default and (is_along or not keeps_axis)
 
 
-def guards_hold_for_all(graph: fx.Graph, counts: set[fx.Node], capacity: int) -> Iterator[bool]:
+def guards_hold_for_all(graph: fx.Graph, counts: set[fx.Node]) -> Iterator[bool]:
     """For each guard, whether it is the same for a whole prompt as for any of its chunks."""
-    lengths = numbers_from(graph, lambda node: node.op == "placeholder")
-    data = numbers_from(
-        graph,
-        lambda node: isinstance(node.target, torch._ops.OpOverload) and node.target not in (*SIZES, aten.dim.default),
-    )
-    capacities = sizes_like(graph, lambda size: size == capacity)
+    data = numbers_from(graph, lambda node: isinstance(node.target, OpOverload) and node.target not in STATIC)
     for node in graph.find_nodes(op="call_function", target=guard):
         test: Any = node.args[0]
         test = test.args[0] if test.target is operator.not_ else test
         are_sizes = [isinstance(x, fx.Node) and x.target in SIZES and x in counts for x in test.args]
         is_trivial = all(is_size or x in (0, 1) for is_size, x in zip(are_sizes, test.args, strict=True))
-        yield test not in data and (test in capacities or is_trivial or (test not in counts and test not in lengths))
+        yield test not in data and (is_trivial or test not in counts)

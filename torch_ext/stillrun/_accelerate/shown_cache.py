@@ -14,6 +14,7 @@ from transformers import cache_utils
 from stillrun._accelerate.caches import CacheLayout, Form
 from stillrun._capture.numbers import value_of
 from stillrun._capture.recording import Restart
+from stillrun._compat.recording import masks_known_to_be_whole
 from stillrun._support.errors import NeedsEagerError
 
 # Holds the place of the cache in a graph's result.
@@ -86,27 +87,28 @@ class BufferedCall:
         forward: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        length: int,
+        length: Tensor,
         buffers: Sequence[Tensor],
-        starts: Sequence[int],
+        starts: Sequence[Tensor | None],
         states: Sequence[dict[str, Any]],
         crossed: Any,
     ) -> Any:
         """`states` are those of the recurrent layers. `crossed` has the encoder's keys, and which are there."""
-        cache = own = self.cache_of(length, buffers, starts)
+        cache = own = self.cache_of(length.item(), buffers, [0 if x is None else x.item() for x in starts])
         for index, state in zip(self.layout.recurrent, states, strict=True):
             vars(own.layers[index]).update(state)
         if crossed:
             cache = cache_utils.EncoderDecoderCache(own, cache_utils.DynamicCache())
             cache.cross_attention_cache, cache.is_updated = crossed
-        result = forward(*args, **kwargs, **{self.keyword: cache})
+        with masks_known_to_be_whole():
+            result = forward(*args, **kwargs, **{self.keyword: cache})
         for index in self.layout.filled:
             own.layers[index].check()
         for index, state in zip(self.layout.recurrent, states, strict=True):
             state.update({name: getattr(own.layers[index], name) for name in state})
         return with_cache(result, cache, MARKER)
 
-    def cache_of(self, length: int, buffers: Sequence[Tensor], starts: Sequence[int]) -> Any:
+    def cache_of(self, length: Any, buffers: Sequence[Tensor], starts: Sequence[Any]) -> Any:
         cache, places, parts = cache_utils.DynamicCache(), dict[Any, Tensor](), iter(self.layout.places)
         cache.layer_class_to_replicate = None
         for kind, window, forms in self.layout.layers:

@@ -9,7 +9,7 @@ from torch.fx.experimental import _config as symbolic_config
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from stillrun._compat.padding import forwards_with_zeros
+from stillrun._compat.padding import zeros_at_the_padding
 from stillrun._compat.quiet import muted_stderr
 from stillrun._compat.recurrent import any_number_of_steps
 from stillrun._compat.shortcuts import less_reasoning
@@ -29,14 +29,12 @@ def export(
     edits = Edits(subject)
     with (
         torch.no_grad(),
+        zeros_at_the_padding(subject),
         symbolic_config.patch(backed_size_oblivious=admits_size_one),  # type: ignore[attr-defined]
         any_number_of_steps(),
         less_reasoning(),
         muted_stderr(),
     ):
-        forwards = forwards_with_zeros(subject)
-        for part in (part for part in subject.modules() if id(part) in forwards):
-            vars(part)["forward"] = forwards[id(part)]
         before = torch.default_generator.clone_state()
         with Respelling():
             program = torch.export.export(subject, *example, dynamic_shapes=dynamic_shapes)

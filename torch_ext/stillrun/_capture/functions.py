@@ -27,6 +27,8 @@ FACTS = {
 
 COMMONEST_FACTS = {Tensor.dim, *(getattr(Tensor, name).__get__ for name in ("dtype", "device", "ndim"))}
 
+AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
+
 # A longer list is taken whole, with a guard on its values.
 MOST_LISTED = 32
 
@@ -57,11 +59,11 @@ class Functions(TorchFunctionMode):
         elif isinstance(func, FunctionType) and func is not self.entered:
             return self.enter(func, types, args, kwargs)
         elif isinstance(func, HigherOrderOperator):
-            self.journal.refuse(f"it uses {func.name()}, which needs compile")
+            self.journal.refuse(f"it uses {func.name()}, which only stillrun.compile can capture")
         return _C.unprofiled(self.call, func, args, kwargs)
 
     def enter(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """A function that is written in Python reads sizes as the model does. It may call one in C++ of its own name."""
+        """A function in Python reads sizes as the model does. It may call one in C++ that has its own name."""
         outer, self.entered = self.entered, func
         try:
             with self:
@@ -70,21 +72,27 @@ class Functions(TorchFunctionMode):
             self.entered = outer
 
     def enter_subclass(self, kind: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        with torch._C._EnableTorchFunction(), torch._C.DisableTorchFunctionSubclass(), self:
-            with operators_through(self.recorder.run):
-                return kind.__torch_dispatch__(op, (kind,), args, kwargs)
+        with (
+            torch._C._EnableTorchFunction(),
+            torch._C.DisableTorchFunctionSubclass(),
+            self,
+            operators_through(self.recorder.run),
+        ):
+            return kind.__torch_dispatch__(op, (kind,), args, kwargs)
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         """A function of C++ is known by its operators. Usually it passes its arguments on to just one."""
         recorder = self.recorder
-        before, outer, recorder.is_in_function = recorder.operators, recorder.is_in_function, True
+        before, outer = recorder.operators, recorder.is_in_function
+        recorder.is_in_function = torch._C._dispatch_tls_is_dispatch_key_excluded(AUTOGRAD)  # which takes them apart
         try:
             result = func(*args, **kwargs)
         finally:
             recorder.is_in_function = outer
         if recorder.operators > before + 1:
             recorder.fix_sizes([*args, *kwargs.values()])
-        elif recorder.operators == before and not isinstance(result, Tensor):
+        is_explained = recorder.operators > before and isinstance(result, tuple | list | int | float | None)
+        if not (is_explained or isinstance(result, Tensor)):
             name = getattr(func.__self__ if func.__name__ in ("__get__", "__set__") else func, "__name__", "")
             is_fact = name in FACTS or name.startswith(("is_", "_is_"))
             if not is_fact and any(isinstance(x, Tensor) for x in pytree.tree_leaves((args, kwargs))):

@@ -1,4 +1,4 @@
-"""Follows what a call reads and changes besides its arguments, and undoes the changes. So it can run on the live module."""
+"""Follows what a call reads and changes besides its arguments, and undoes the changes, for a dry run."""
 
 import logging
 import operator
@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 from stillrun import _C
 from stillrun._capture.code import is_users, package_of, variables_of
 from stillrun._capture.explorer import PLAIN, Explorer, contents_of
+from stillrun._compat.recording import control_flow_in_python
 from stillrun._compat.threads import patched, without_collector
 from stillrun._libraries import HOOKS_INSTALLED
 from stillrun._support.errors import NeedsEagerError
@@ -61,10 +62,8 @@ class Change:
 class Journal(Explorer):
     """It keeps each thing as it was when the call first came to it."""
 
-    def __init__(self, forwards: Mapping[int, Callable[..., Any]] | None = None) -> None:
-        """`forwards` stand in for those of the modules with these identities."""
+    def __init__(self) -> None:
         super().__init__()
-        self.forwards = forwards or {}
         self.names: set[str] = set()
         self.functions: list[tuple[CodeType, dict[str, Any]]] = []
         self.attributes: dict[int, tuple[nn.Module, set[str]]] = {}  # which were read, by module
@@ -88,6 +87,7 @@ class Journal(Explorer):
         generator = generator.clone_state()
         try:
             with (
+                control_flow_in_python(),
                 without_collector(),  # Its callbacks and finalizers would seem to be the model's code.
                 patched(nn.Module, "__getattribute__", self.read_attribute),
                 patched(nn.Module, "__setattr__", assign, lambda module, name, _: self.note_other(module, name)),
@@ -134,8 +134,6 @@ class Journal(Explorer):
         known = self.attributes.get(id(module))
         if not (known and (name in known[1] or name in UNREAD)) and not self.is_walking:
             _C.unprofiled(self.add_attribute, module, name, read(module, "__dict__"))
-        if name == "forward" and id(module) in self.forwards and not self.is_walking:
-            return self.forwards[id(module)]
         return read(module, name)
 
     def add_attribute(self, module: nn.Module, name: str, own: dict[str, Any]) -> None:
@@ -229,6 +227,13 @@ class Journal(Explorer):
 
     def on_tensor(self, tensor: Tensor) -> None:
         self.add_tensor(tensor)
+
+    def function(self, value: Any, name: str) -> Hashable:
+        """Its variables are not the module's state, though an attribute holds it."""
+        outer, self.place = self.place, (None, "")
+        facts = super().function(value, name)
+        self.place = outer
+        return facts
 
     def namespace(self, owner: Any) -> Hashable:
         """Code that has yet to run may use more of its names."""
@@ -336,6 +341,6 @@ def written_by(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 @cache
 def arguments_of(op: OpOverload) -> tuple[list[str], list[str]]:
     """The names of all, and of those that it may write to. A norm's schema does not tell of its statistics."""
-    arguments = op._schema.arguments
+    arguments = op._schema.arguments if isinstance(op, OpOverload) else []
     hidden = ("running_mean", "running_var")
     return [x.name for x in arguments], [x.name for x in arguments if x.is_write or x.name in hidden]

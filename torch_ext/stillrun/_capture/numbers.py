@@ -74,7 +74,7 @@ class Symbol:
 
     @staticmethod
     def of(tape: Tape, node: fx.Node, value: Any) -> "Symbol":
-        """For an input, or for what an operator has read from a tensor."""
+        """For an input, or for what an operator has given."""
         symbol = Symbol(tape, value, None, (), True)
         symbol.own_node = node
         return symbol
@@ -85,7 +85,7 @@ class Symbol:
         if self.own_node is None:
             args = [operand.node if type(operand) is Symbol else operand for operand in self.operands]
             self.own_node = self.tape.add(self.target, args, self.value)
-            if self.after:
+            if self.after and self.after is not self.own_node.prev:
                 self.after.append(self.own_node)
         return self.own_node
 

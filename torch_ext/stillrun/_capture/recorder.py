@@ -26,7 +26,7 @@ aten = torch.ops.aten
 IDLE = ("to", "type_as", "dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "resolve_conj")
 
 # PyTorch calls these around other operators, and with no look at a size.
-INCIDENTAL = (aten.detach, aten.alias, aten.to, aten.lift_fresh, aten.view_as)
+INCIDENTAL = (aten.detach, aten.alias, aten.to, aten.lift_fresh, aten.view_as, aten.resolve_conj, aten.resolve_neg)
 
 # The sizes of their results depend on data, though no tag says so.
 UNTAGGED = (
@@ -39,7 +39,7 @@ UNTAGGED = (
     aten._pad_packed_sequence.default,
 )
 
-AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
+SHIFTS = (aten.add.Tensor, aten.sub.Tensor)
 NOT_THE_USERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[1]) + "/")
 
 
@@ -53,6 +53,7 @@ class Recorder:
         self.weights: dict[fx.Node, Tensor] = {}
         self.outside: set[int] = set()  # the storages of all placeholders
         self.written: dict[int, fx.Node | None] = {}  # of those, each with the last guard before its first write
+        self.counters: dict[fx.Node, int] = {}  # the inputs that hold one integer, with their storages
         self.operators = 0
         self.is_in_function = False  # of PyTorch's, whose arguments the recording has seen
         self.depth = 0  # of operators that stand for others
@@ -60,7 +61,7 @@ class Recorder:
     def placeholder(self, example: Any) -> fx.Node:
         graph = self.tape.graph
         with graph.inserting_after(self.last_placeholder) if self.last_placeholder else graph.inserting_before(None):
-            self.last_placeholder = node = graph.placeholder("x")
+            self.last_placeholder = node = graph.placeholder(f"x{len(graph.nodes)}")
         node.meta["val"] = example_for(example)
         if isinstance(example, Tensor):
             self.bind(example, node)
@@ -72,7 +73,9 @@ class Recorder:
         """Gives what the model gets in its place."""
         if not isinstance(leaf, Tensor):
             return Symbol.of(self.tape, self.placeholder(leaf), leaf).shown()
-        self.placeholder(alias := leaf.detach())
+        node = self.placeholder(alias := leaf.detach())
+        if leaf.dtype == torch.long and leaf.dim() == 0:
+            self.counters[node] = storage_of(leaf)
         return alias
 
     def bind(self, tensor: Tensor, node: fx.Node) -> None:
@@ -103,7 +106,27 @@ class Recorder:
 
     def read(self, op: Any, value: Any, *args: Any) -> Symbol:
         """A number that depends on a tensor's values."""
-        return Symbol.of(self.tape, self.tape.add(op, self.as_nodes(args), value), value)
+        operands = self.as_nodes(args)
+        return Symbol(self.tape, value, op, operands, varies=True, after=next(iter(reversed(self.tape.graph.nodes))))
+
+    def as_tensor(self, number: Any) -> Any:
+        """For a sum of sizes and of inputs' items: the node of the same sum on tensors, or else None.
+
+        That needs no item to be read, which would cut the plan in two.
+        """
+        if type(number) is not Symbol or not number.varies:
+            return number.node if type(number) is Symbol else number
+        if number.target is aten.item.default:
+            (source,) = number.operands
+            return source if source in self.counters and self.counters[source] not in self.written else None
+        if number.target not in (operator.add, operator.sub):
+            return None
+        a, b = number.operands
+        if not varies(a) and number.target is operator.add:
+            a, b = b, a
+        terms = self.as_tensor(a) if varies(a) else None, self.as_tensor(b)
+        op = aten.add.Tensor if number.target is operator.add else aten.sub.Tensor
+        return None if None in terms else self.tape.add(op, terms, hollow(torch.Size(), torch.long))
 
     def fix_sizes(self, values: Iterable[Any]) -> None:
         """For tensors whose sizes have been read out of sight."""
@@ -133,8 +156,7 @@ class Recorder:
         for x in args:
             if isinstance(x, Tensor) and type(x) is not Tensor and is_traceable_wrapper_subclass(x):
                 return self.spell_out(x, op, args, kwargs)
-        is_seen = self.is_in_function and torch._C._dispatch_tls_is_dispatch_key_excluded(AUTOGRAD)
-        if not is_seen and op.overloadpacket not in INCIDENTAL:
+        if not self.is_in_function and op.overloadpacket not in INCIDENTAL:
             self.fix_sizes([*args, *kwargs.values()])
         if op is aten.lift_fresh.default:  # Each call must get a tensor of its own.
             op, args = aten.clone.default, (self.journal.hold(args[0].clone()),)
@@ -152,7 +174,12 @@ class Recorder:
             self.depth -= 1
 
     def add(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        node_args, node_kwargs = self.as_nodes(args), {name: self.as_nodes(x) for name, x in kwargs.items()}
+        is_shift = (
+            op in SHIFTS and varies(args[1]) and isinstance(args[1], torch.SymInt) and args[0].dtype == torch.long
+        )
+        shift = self.as_tensor(symbol_of(args[1])) if is_shift else None
+        node_args = [self.node_of(args[0]), shift] if shift else self.as_nodes(args)
+        node_kwargs = {name: self.as_nodes(x) for name, x in kwargs.items()}
         written = written_by(op, args, kwargs)
         for tensor in written:
             self.note_write(op, tensor)
@@ -201,7 +228,9 @@ def as_values(value: Any) -> Any:
 
 
 def varies(value: Any) -> bool:
-    return any(map(varies, value)) if isinstance(value, list | tuple) else getattr(symbol_of(value), "varies", False)
+    if isinstance(value, list | tuple):
+        return any(map(varies, value))
+    return type(symbol := symbol_of(value)) is Symbol and symbol.varies
 
 
 def is_moving_range(start: Any, end: Any, step: Any = 1) -> bool:

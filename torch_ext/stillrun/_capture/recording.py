@@ -15,7 +15,7 @@ from stillrun._capture.journal import Journal, written_by
 from stillrun._capture.numbers import fixed, value_of
 from stillrun._capture.state import Place, read_state, write_state
 from stillrun._compat.dispatch import operators_through
-from stillrun._compat.padding import forwards_with_zeros
+from stillrun._compat.padding import zeros_at_the_padding
 from stillrun._compat.recording import libraries_for_recording
 from stillrun._support.errors import NeedsEagerError, is_out_of_memory
 from stillrun._support.messages import cause_of
@@ -79,7 +79,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Recording:
-    """A graph that takes the example's leaves and then its weights, and gives the leaves of its edits and its result."""
+    """A graph that takes the example's leaves and its weights, and gives the leaves of its edits and its result."""
 
     module: fx.GraphModule
     edits: tuple[Edit, ...]
@@ -93,14 +93,13 @@ class Recording:
 
 def record(example: Example, shows_numbers: bool) -> tuple[Recording, list[Tensor], list[Any]]:
     """Also gives the weights, and the *answer*: all that the result and the state held."""
-    forwards = forwards_with_zeros(example.module)
-    journal, forward = Journal(forwards), forwards.get(id(example.module), example.forward)
+    journal = Journal()
     functions = Functions(journal, shows_numbers)
     recorder = functions.recorder
 
     def call_script(call: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
         recorder.fix_sizes([*args, *kwargs.values()])
-        with torch.jit._fuser.optimized_execution(False):
+        with torch.jit._fuser.optimized_execution(False), torch._C.DisableTorchFunction():
             return call(script, *map(fixed, args), **{name: fixed(value) for name, value in kwargs.items()})
 
     def work() -> tuple[tuple[Edit, ...], Form, set[int], list[Any]]:
@@ -112,14 +111,15 @@ def record(example: Example, shows_numbers: bool) -> tuple[Recording, list[Tenso
         journal.read_attribute(object.__getattribute__, example.module, "forward")
         write_state(example.module, example.state, state)
         with libraries_for_recording(call_script), operators_through(recorder.run), functions:
-            outcome = example.function(forward, *arguments), read_state(example.module, example.state)
+            outcome = example.function(example.forward, *arguments), read_state(example.module, example.state)
         flat = Flat(given.objects)
         forms = edits.add_to(flat), flat.add(outcome)
         recorder.tape.graph.output(tuple(recorder.as_nodes(flat.leaves)))
         return *forms, {storage_of(x) for x in flat.leaves if isinstance(x, Tensor)}, answer_of(outcome, journal)
 
     try:
-        edits, result, viewed, answer = journal.run(work, example.generator)
+        with zeros_at_the_padding(example.module):
+            edits, result, viewed, answer = journal.run(work, example.generator)
         check_changes(journal, example)
         if journal.errors:
             journal.refuse(f"it catches an operator's error, {cause_of(journal.errors[0])}")

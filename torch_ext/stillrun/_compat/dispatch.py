@@ -16,6 +16,8 @@ Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Mode:
+    supports_higher_order_operators = True
+
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
 

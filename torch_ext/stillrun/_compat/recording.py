@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -16,11 +17,19 @@ def libraries_for_recording(call_script: Callable[..., Any]) -> Iterator[None]:
     """`call_script` takes the `__call__` of a scripted function, the function and its arguments."""
     with ExitStack() as stack:
         stack.enter_context(patched(torch.jit.ScriptFunction, "__call__", call_script))
-        # `torch.cond` and its like go through `torch.compile`, even in eager.
-        stack.enter_context(
-            patched(higher_order, "_hop_compile_and_call", lambda _, fn, args, kwargs=None: fn(*args, **kwargs or {}))
-        )
         # transformers drops a mask that hides nothing, which would need a graph for each case. Tracers are spared that.
         if masking := sys.modules.get("transformers.masking_utils"):
             stack.enter_context(patched(masking, "is_tracing", lambda *_, **__: True))
         yield
+
+
+def masks_known_to_be_whole() -> AbstractContextManager[None]:
+    """transformers pads a mask that is shorter than the cache. To find that out, a graph would read the position."""
+    return patched(import_module("transformers.masking_utils"), "prepare_padding_mask", lambda _, mask, *__: mask)
+
+
+def control_flow_in_python() -> AbstractContextManager[None]:
+    """`torch.cond` and its like go through `torch.compile`, even in eager."""
+    return patched(
+        higher_order, "_hop_compile_and_call", lambda _, work, args, kwargs=None: work(*args, **kwargs or {})
+    )

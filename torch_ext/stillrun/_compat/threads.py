@@ -4,6 +4,7 @@ import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from threading import get_ident
 from typing import Any
 
@@ -21,6 +22,7 @@ class Patch:
         self.observers: list[Callable[..., None]] = []
         original, find, observers = self.original, self.replacements.get, self.observers
 
+        @wraps(original)
         def shim(*args: Any, **kwargs: Any) -> Any:
             if replacement := find(get_ident()):
                 return replacement(original, *args, **kwargs)

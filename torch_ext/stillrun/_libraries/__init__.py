@@ -115,21 +115,22 @@ def cache_keyword(kwargs: dict[str, Any]) -> str | None:
     return None
 
 
-def without_tokenizer(forward: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+def without_tokenizer(module: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
     """`generate` takes one for its stop strings, and hands it on among the keywords that `forward` does not name."""
-    if "tokenizer" not in kwargs or not comes_from(getattr(forward, "__self__", None), "transformers"):
+    if "tokenizer" not in kwargs or not comes_from(module, "transformers"):
         return kwargs
-    is_named = "tokenizer" in getattr(getattr(inspect.unwrap(forward), "__code__", None), "co_varnames", ())
+    is_named = "tokenizer" in inspect.unwrap(type(module).forward).__code__.co_varnames
     return kwargs if is_named else {name: value for name, value in kwargs.items() if name != "tokenizer"}
 
 
 def check_calibration(obj: object, calibration: Sequence[Call]) -> None:
-    if not isinstance(obj, nn.Module) or comes_from(obj, "sentence_transformers"):
-        if any(call.args and not call.tensors() for call in calibration):
-            raise TypeError(
-                "stillrun: calibration takes the arguments of the model's forward, and no texts. Tokenise them first, "
-                'as in obj.tokenizer(texts, padding=True, return_tensors="pt")'
-            )
+    """For an object that takes texts."""
+    takes_texts = not isinstance(obj, nn.Module) or comes_from(obj, "sentence_transformers")
+    if takes_texts and any(call.args and not call.tensors() for call in calibration):
+        raise TypeError(
+            "stillrun: calibration takes the arguments of the model's forward, and no texts. Tokenise them first, "
+            'as in obj.tokenizer(texts, padding=True, return_tensors="pt")'
+        )
 
 
 def is_own_hook(hook: object) -> bool:

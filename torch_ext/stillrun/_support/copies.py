@@ -59,16 +59,18 @@ def is_bare(tensor: Tensor) -> bool:
 
 def reachable(root: object) -> Iterator[object]:
     """What a deep copy would meet, and the variables of closures."""
-    seen, pending = {id(root)}, [root]
+    seen, pending = {id(root): root}, [root]
     while pending:
         yield (value := pending.pop())
         if isinstance(value, types.FunctionType):
             children = gc.get_referents(*value.__closure__ or ())
+        elif "__getstate__" in vars(type(value)) and not isinstance(value, Tensor):
+            children = [value.__getstate__()] if can_copy(value) else []
         else:
             children = gc.get_referents(value) if not isinstance(value, Tensor) and can_copy(value) else []
         for child in children:
             if id(child) not in seen and not isinstance(child, SHARED):
-                seen.add(id(child))
+                seen[id(child)] = child
                 pending.append(child)
 
 

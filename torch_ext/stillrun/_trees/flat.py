@@ -25,10 +25,6 @@ SEQUENCES = (list, deque)
 MAPPINGS = (dict, OrderedDict, defaultdict)
 
 
-class Count(int):
-    """A number that differs from call to call, and so is a leaf."""
-
-
 class Slot(NamedTuple):
     """Stands for a leaf: a tensor, or with no rank a number."""
 
@@ -79,8 +75,8 @@ class Flat:
         kind = type(value)
         if kind in COMMONEST:
             return Constant(kind, value)
-        if kind is Count or (counts and kind in (int, float)) or issubclass(kind, SYMBOLIC):
-            self.leaves.append(int(value) if kind is Count else value)
+        if (counts and kind in (int, float)) or issubclass(kind, SYMBOLIC):
+            self.leaves.append(value)
             return Slot(int if isinstance(value, int) else float)
         if kind is not Tensor:
             if isinstance(value, float):
