@@ -83,7 +83,7 @@ void add_weights(py::module_& module) {
   using torch::wrap_pybind_function;
   add_quant_spec(module);
   py::class_<Weight, std::shared_ptr<Weight>>(module, "PackedWeight")
-      .def_static("of", [](const at::Tensor& tensor) { return find_offered_weight(tensor.storage()); })
+      .def_static("of", [](const at::Tensor& tensor) { return find_weight_on(tensor.storage()); })
       .def("stand_in", [](const Weight& self, const at::Tensor& like) { return view_of(self.storage(), like); })
       .def("unpacked", wrap_pybind_function(unpacked))
       .def("is_rounded", &Weight::is_rounded);

@@ -16,6 +16,10 @@ bool is_within(const std::string& name, const std::string& path) {
   return name == path || name.starts_with(path + '.');
 }
 
+c10::TypePtr first_item(const c10::Type& container) {
+  return container.containedType(container.kind() == c10::TypeKind::DictType ? 1 : 0);
+}
+
 /// Builds one argument, and takes the tensors that it uses.
 struct Binder {
   c10::IValue build(const c10::TypePtr& type, const std::string& path) {
@@ -54,8 +58,10 @@ struct Binder {
   c10::IValue dict(const c10::TypePtr& item, const std::string& path) {
     c10::impl::GenericDict items(c10::StringType::get(), item);
     while (!recorded.empty() && is_within(recorded.front(), path)) {
-      const std::string rest = recorded.front().substr(path.size() + 1);
-      const std::string key = item->containedTypes().empty() ? rest : rest.substr(0, rest.find('.'));
+      std::string key = recorded.front().substr(path.size() + 1);  // It may have dots of its own.
+      for (c10::TypePtr inner = item; !inner->containedTypes().empty(); inner = first_item(*inner)) {
+        key.resize(key.rfind('.'));
+      }
       items.insert(key, build(item, path + '.' + key));
     }
     return items;

@@ -46,7 +46,7 @@ void check_some_method_runs(std::span<const Graph> methods) {
 }  // namespace
 
 Engine::Engine(const Program& source, const Options& options, Runs runs, const WeightStore* lender)
-    : options_(options), runs_(runs), weights_(std::make_shared<WeightStore>()) {
+    : options_(options), runs_(runs), weights_(std::make_shared<WeightStore>(runs == Runs::Plans)) {
   options_.precision = source.precision;
   TORCH_CHECK_VALUE(options.linear != Linear::Blas || source.precision == Precision::Float32,
                     "stillrun: linear='blas' needs the weights as they came, and cannot go with a precision");

@@ -100,6 +100,7 @@ void add_arithmetic(Table& table) {
   table.add("aten::floordiv", floor_divide, [](double a, double b) { return std::floor(a / b); });
   table.add("aten::remainder", [](Int a, Int b) { return narrow(a - __int128{floor_divide(a, b)} * b); },
                                [](double a, double b) { return std::fmod(b + std::fmod(a, b), b); });
+  table.add("aten::copysign", [](double a, double b) { return std::copysign(a, b); });
   table.add("aten::pow", [](double a, double b) { return std::pow(a, b); });
   table.add("aten::neg", [](Int a) { return narrow(-__int128{a}); }, [](double a) { return -a; });
   table.add("prim::abs", [](Int a) { return a < 0 ? narrow(-__int128{a}) : a; }, [](double a) { return std::abs(a); });
@@ -152,6 +153,8 @@ Table questions() {
   Table table;
   table.add("aten::size", [](Tensor x, Int axis) { return x.size(axis); });
   table.add("aten::stride", [](Tensor x, Int axis) { return x.stride(axis); });
+  table.add("prim::is_contiguous",
+            [](Tensor x, Int format) { return x.is_contiguous(static_cast<c10::MemoryFormat>(format)); });
   table.add("aten::dim", [](Tensor x) { return x.dim(); });
   table.add("aten::numel", [](Tensor x) { return x.numel(); });
   table.add("aten::storage_offset", [](Tensor x) { return x.storage_offset(); });

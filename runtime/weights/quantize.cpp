@@ -145,7 +145,7 @@ class WeightQuantizer {
   }
 
   Precision precision_;
-  WeightStore store_;
+  WeightStore store_{/*will_pack=*/false};
   std::multimap<const c10::StorageImpl*, const QuantSpec*> specs_;
   int64_t largest_spared_ = 0;
 };

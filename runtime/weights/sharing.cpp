@@ -54,6 +54,11 @@ void offer_weight(const std::shared_ptr<Weight>& weight, const c10::Storage& sou
   }
 }
 
+std::shared_ptr<Weight> find_weight_on(const c10::Storage& storage) {
+  std::shared_ptr<Weight> weight = Offers::of_process().find(storage);
+  return weight && weight->storage().is_alias_of(storage) ? weight : nullptr;
+}
+
 std::shared_ptr<Weight> find_offered_weight(const c10::Storage& storage) {
   // No version counts a write through `.data` or NumPy, so only the bytes can tell.
   std::shared_ptr<Weight> weight = Offers::of_process().find(storage);

@@ -31,7 +31,7 @@ c10::Storage WeightStore::add(const c10::Storage& source) {
   if (find(source)) {
     return source;
   }
-  std::shared_ptr<Weight> weight = find_offered_weight(source);
+  std::shared_ptr<Weight> weight = will_pack_ ? find_offered_weight(source) : find_weight_on(source);
   if (!weight) {
     const auto borrower =
         std::make_shared<Weight>(borrow_storage(source.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get(),

@@ -16,6 +16,9 @@ class WeightStore {
   /// What reads a part of a weight. Where several do, the later in this list counts.
   enum class Role : uint8_t { Filters, Matrix, Table };
 
+  /// Unless it `will_pack`, it reads a source where it lies, even if another model has packed the same bytes.
+  explicit WeightStore(bool will_pack = true) : will_pack_(will_pack) {}
+
   /// Holds the weights of `other` as they are, even those that it only borrows.
   void share(const WeightStore& other);
 
@@ -78,6 +81,7 @@ class WeightStore {
   void add_call(const Instruction& instruction, const ops::Stack& constants, bool packs);
   void add_plain(const c10::IValue& value, bool kept, std::unordered_set<const void*>& objects);
 
+  bool will_pack_;
   std::unordered_map<const c10::StorageImpl*, Entry> entries_;
   std::unordered_map<const c10::StorageImpl*, std::pair<c10::Storage, std::shared_ptr<Weight>>> borrowed_;
   std::mutex mutex_;           // For `kept`.

@@ -17,7 +17,9 @@ def assert_same(pair, tokens, **options):
     for model in pair:
         cache = transformers.DynamicCache(config=model.config)
         first = model(tokens, cache=cache, output_hidden_states=True, **options)
-        results.append((first.logits, first.hidden_states, model(tokens[:, :1], cache=cache).logits))
+        results.append(
+            (first.logits, first.hidden_states, model(torch.ones(len(tokens), 1).long(), cache=cache).logits)
+        )
     torch.testing.assert_close(*results, atol=2e-3, rtol=1e-3)
 
 

@@ -398,8 +398,9 @@ def test_it_takes_and_gives_the_names_in_its_metadata(tmp_path):
         metadata = ask(connection, "/v2/models/nested")[1]
         values = map(torch.as_tensor, [a, b, c, d, 2, e, 3])
         inputs = [as_input(one["name"], x) for one, x in zip(metadata["inputs"], values, strict=True)]
-        _, answer = ask(connection, "/v2/models/nested/infer", {"inputs": inputs[::-1]})
+        status, answer = ask(connection, "/v2/models/nested/infer", {"inputs": inputs[::-1]})
         missing = ask(connection, "/v2/models/nested/infer", {"inputs": inputs[1:]})
+    assert status == 200, answer
     assert [one["name"] for one in answer["outputs"]] == [one["name"] for one in metadata["outputs"]]
     torch.testing.assert_close(torch.tensor(answer["outputs"][0]["data"]).view(2, 3), Nested()(*example).logits)
     assert missing == (400, {"error": "input 'features.a.b.0' is missing"})

@@ -72,6 +72,20 @@ def test_by_default_any_update_of_a_weight_shows():
         model[0].weight.detach().numpy()[:] += 1
 
 
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_frozen_weights_follow_any_write_and_are_packed_once(precision, engines):
+    model = nn.Sequential(nn.Linear(64, 32)).eval()
+    fast = torch.compile(model, backend="stillrun", dynamic=False, options={"freeze": True, "precision": precision})
+    model[0].weight.grad = torch.ones(32, 64)
+    for write in (lambda: model[0].weight.data.mul_(2), torch.optim.Adam([model[0].weight], lr=1, fused=True).step):
+        write()
+        for x in (torch.randn(2, 64), torch.randn(3, 64)):
+            with torch.no_grad():
+                assert (fast(x) - model(x)).norm() < 0.03 * model(x).norm()
+    weights = [x.untyped_storage() for engine in engines for _, x in engine.tensors() if x.dim() == 2]
+    assert len(weights) == 4 and len(set(map(id, weights))) == 2
+
+
 def test_frozen_weights_are_constants_of_each_instance(engines):
     models = [nn.Sequential(nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4)).eval() for _ in range(2)]
     originals = copy.deepcopy(models)
@@ -79,11 +93,10 @@ def test_frozen_weights_are_constants_of_each_instance(engines):
     for _ in range(2):
         for index in range(2):
             assert_agree(fast[index], originals[index], [randn((2, 4, 9))])
-            models[index][0].weight.data += 1
     assert [engine.stats()["calls"] for engine in engines if engine.stats()["weight_bytes"]] == [2, 2]
     del models, fast
     gc.collect()
-    assert all(not frozen.snapshots for frozen in gc.get_objects() if type(frozen) is _backend.Frozen)
+    assert all(not frozen.instances for frozen in gc.get_objects() if type(frozen) is _backend.Frozen)
 
 
 @each_mode

@@ -17,6 +17,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import stillrun
 from eager import Lambda, assert_agree, assert_same, kernels, randn
+from stillrun._weights.draft import Draft
 
 WINDOW = torch.hann_window(8)
 
@@ -230,3 +231,38 @@ def test_a_refusal_names_the_dimension_at_fault(rows):
     fast = stillrun.compile(Lambda(windows), randn((1, 3, 8)))
     with pytest.raises(ValueError, match=r"input 'args_0' has size 9 in dimension 2, but"):
         fast(*randn((rows, 3, 9)))
+
+
+def test_the_self_check_fails_on_a_wrong_kernel_but_not_on_a_model_that_rounds(monkeypatch):
+    x, build = torch.randn(40, 64), Draft.build
+    linear = nn.Linear(64, 64).eval()
+    stillrun.compile(nn.Sequential(linear, Lambda(lambda y: (y * 1e6).round() % 2)).eval(), x)
+    wrong = stillrun.compile(Lambda(lambda x: x @ linear.weight.detach().t()), x)
+    monkeypatch.setattr(Draft, "build", lambda *args: (build(*args), wrong)[1])
+    with pytest.raises(RuntimeError, match="its kernels give another answer"):
+        stillrun.compile(linear, x)
+
+
+def test_a_size_is_refused_for_its_own_sake_and_not_for_another_exports():
+    class Gridded(nn.Conv2d):
+        shape = grid = None
+
+        def forward(self, x):
+            if self.shape != (y := super().forward(x)).shape:
+                self.shape, self.grid = y.shape, torch.arange(y.size(2) * y.size(3))
+            return y.flatten(2) + self.grid
+
+    (model := Gridded(3, 4, 2, 2).eval())(x := torch.ones(1, 3, 8, 12))
+    with pytest.raises(ValueError, match=r"dimension [23]"):
+        stillrun.compile(model, x)(torch.ones(1, 3, 10, 10))
+
+
+def test_the_sign_of_a_constant_zero_counts():
+    fast = stillrun.compile(Lambda(torch.copysign), (x := torch.ones(2), 0.0))
+    with pytest.raises(ValueError, match=r"is -0\.0*, but"):
+        fast(x, -0.0)
+
+
+def test_a_script_would_drop_max_norm():
+    with pytest.raises(RuntimeError, match="max_norm"):
+        stillrun.compile(nn.Embedding(4, 4, max_norm=1.0))

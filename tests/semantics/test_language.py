@@ -1,7 +1,7 @@
 """The whole of TorchScript: control flow, containers, calls, and operators that we have never seen."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pytest
 import torch
@@ -202,3 +202,26 @@ def test_quantised_and_sparse_tensors_pass_between_operators():
         return torch.mm(sparse * 2, coarse) + 1
 
     check(model, [(torch.randn(n, 3), torch.eye(n).to_sparse()) for n in (4, 2, 4)])
+
+
+class Doubled:
+    def __init__(self, gain: torch.Tensor):
+        self.gain = gain
+
+    def __enter__(self):
+        self.gain.mul_(2)
+
+    def __exit__(self, kind: Any, value: Any, traceback: Any):
+        self.gain.div_(2)
+
+
+def nested_blocks(x: torch.Tensor, gain: torch.Tensor, index: torch.Tensor):
+    with Doubled(gain), Doubled(x):
+        return x.index_select(0, index) * gain
+
+
+def test_an_error_leaves_each_with_block_by_its_exit():
+    fast, x, gain = stillrun.compile(jit.script(nested_blocks)), torch.arange(4.0), torch.ones(())
+    with pytest.raises((IndexError, RuntimeError), match="range"):
+        fast(x, gain, torch.tensor([9]))
+    assert gain == 1 and torch.equal(x, torch.arange(4.0)) and fast(x, gain, torch.tensor([3])) == 12

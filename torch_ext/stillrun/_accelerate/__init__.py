@@ -31,11 +31,11 @@ def accelerate(
 ) -> T:
     """Make a module, a Hugging Face model or pipeline, a `SentenceTransformer` or a `CrossEncoder` run on stillrun.
 
-    It changes the object in place and returns it. Each kind of call is recorded when it is first made. One that cannot
-    be runs in eager with a warning, or raises if `strict`. The other options of `compile` work here too.
+    It changes the object in place and returns it. Each kind of call is recorded when it is first made. One that
+    cannot be runs in eager with a warning, or raises if `strict`. The options of `compile` work here too.
 
-    `keep_eager=False` frees the module's own weights once they are packed. `cache_dir` keeps the packed weights, so that
-    another process need not pack, round or calibrate them again.
+    `keep_eager=False` frees the module's own weights once they are packed. `cache_dir` keeps the packed weights, so
+    that another process need not pack, round or calibrate them again.
     """
     settings = settings_of(options)
     quantization = Quantization.of(settings, calibration, keep_float)

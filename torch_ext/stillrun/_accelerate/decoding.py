@@ -28,7 +28,7 @@ BY_TOKEN = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "cache_posit
 def run_with_cache(
     entry: Entry, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], keyword: str
 ) -> Any:
-    """On buffers of fixed capacity if the model allows. Otherwise on the cache as it is, with a plan for each length."""
+    """On buffers of fixed capacity if the model allows, or else on the cache itself, with a plan for each length."""
     own, _ = halves_of(kwargs[keyword])
     wants_attentions = kwargs.get(
         "output_attentions", getattr(vars(entry.module).get("config"), "output_attentions", 0)
@@ -174,7 +174,7 @@ class CachedCall:
     def in_halves(self, forward: Callable[..., Any]) -> Any:
         """If this is what a recording of the whole gives, then no token attends to a later one."""
         cache, middle = copy_of(self.cache), self.new // 2
-        return joined(lambda *bounds: self.in_eager(*bounds, forward, cache), [(0, middle), (middle, self.new)])
+        return joined(partial(self.in_eager, forward=forward, cache=cache), [(0, middle), (middle, self.new)])
 
     def shortened(self) -> "CachedCall":
         """The call on its last few tokens alone, with no padding."""
@@ -227,7 +227,7 @@ def copy_of(cache: Any) -> Any:
     """A copy that shares the keys and values, which a dynamic cache never writes to."""
 
     def copy_layer(layer: Any) -> Any:
-        other = type(layer).__new__(type(layer))
+        other = object.__new__(type(layer))
         vars(other).update(vars(layer) | copy.deepcopy(recurrent_state(layer)))
         return other
 

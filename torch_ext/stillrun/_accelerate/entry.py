@@ -12,6 +12,7 @@ from stillrun._accelerate.checks import Checker, FailedInEager
 from stillrun._accelerate.freeing import substituting
 from stillrun._accelerate.graph import MOST_REMEMBERED_SIZES, Graph, Watcher, Watchers, sizes_of
 from stillrun._accelerate.job import Job
+from stillrun._capture.explorer import Fact
 from stillrun._capture.recording import Example, NewState, Refusal, take_apart
 from stillrun._capture.state import Place, write_state
 from stillrun._compat.threads import without_collector
@@ -65,7 +66,7 @@ class Variants:
 
     graphs: list[Graph] = field(default_factory=list)  # The last that ran is the first. It is replaced, never edited.
     by_sizes: dict[tuple[Any, ...], Graph] = field(default_factory=dict)
-    refusals: list[tuple[str, Watcher, Hashable]] = field(default_factory=list)  # each with the facts of its time
+    refusals: list[tuple[str, Watcher, Fact]] = field(default_factory=list)  # each with the facts of its time
     paths: int = 1
     final_refusal: str = ""
 
@@ -108,7 +109,7 @@ class Entry:
             if new := [place for place in places if place not in self.state]:
                 self.state, self.table = self.state + new, {}
 
-    def answer(self, forward: Callable[..., Any], job: Job, places: Sequence[Place]) -> tuple[Any, Any]:
+    def answer(self, forward: Callable[..., Any], job: Job, places: Sequence[Place]) -> Any:
         """Gives the result and the new state."""
         flat, form = take_apart(job.arguments, self.module, places)
         if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in flat.leaves):

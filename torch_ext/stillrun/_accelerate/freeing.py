@@ -1,6 +1,6 @@
 """`keep_eager=False`: gives up the parameters that have been packed, and lets later captures do without them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -12,7 +12,6 @@ from torch.utils import _pytree as pytree
 
 from stillrun._fx.builder import Builder
 from stillrun._fx.operators import aten, call
-from stillrun._model import Method
 from stillrun._weights.freed import FREED, Freed, substitute
 from stillrun._weights.weight_set import WeightSet
 
@@ -45,7 +44,7 @@ def free_packed(root: nn.Module, weights: WeightSet) -> bool:
 @contextmanager
 def substituting(weights: WeightSet) -> Iterator[None]:
     """For a capture."""
-    products: dict[Any, Method] = {}
+    products: dict[Any, Callable[..., Any]] = {}
 
     def run(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if op not in PRODUCTS or kwargs:
@@ -73,7 +72,7 @@ def packed_of(freed: Freed) -> Any:
     return freed.record.packed
 
 
-def product_of(op: OpOverload, args: Any, weights: WeightSet) -> Method:
+def product_of(op: OpOverload, args: Any, weights: WeightSet) -> Callable[..., Any]:
     """A model of one operator, which takes those of its tensors that are not freed."""
     builder = Builder()
     given = [builder.parameter(f"_v{i}", "Tensor") if is_live(x) else x for i, x in enumerate(args)]

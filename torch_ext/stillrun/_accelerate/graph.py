@@ -84,7 +84,7 @@ class Graph:
                 found[self] = tensors
         return found[self]
 
-    def run(self, flat: Flat, tensors: Sequence[Tensor]) -> tuple[Any, Any]:
+    def run(self, flat: Flat, tensors: Sequence[Tensor]) -> Any:
         """Gives the result and the new state. If a guard fails, the arguments and the module stay as they were."""
         build, recording = self.executable.current(tensors), self.recording
         if not recording.guards_follow_writes:
@@ -118,7 +118,7 @@ def sizes_of(flat: Flat) -> tuple[Any, ...]:
 
 
 class Translation:
-    """Makes the program of a recording. It takes one tuple: the call's leaves, and the weights that are no constants."""
+    """Makes the program of a recording. It takes one tuple: the call's leaves, and the weights read in place."""
 
     def __init__(self, recording: Recording, count: int, root: nn.Module) -> None:
         self.module, self.root = recording.module, root

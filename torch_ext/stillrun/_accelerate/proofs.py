@@ -78,7 +78,7 @@ def check_token_wise(graph: fx.Graph, tokens: int) -> None:
         if own:
             axes[node] = own[0]
     for result in graph.output_node().all_input_nodes:
-        shape = getattr(example_of(result), "shape", ())
+        shape = list(getattr(example_of(result), "shape", ()))
         if len(shape) < 2 or shape[1] not in (1, tokens):
             raise NeedsEagerError("it gives a result that is not by token")
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from stillrun import _C
 from stillrun._capture.code import is_users, variables_of
-from stillrun._capture.explorer import Explorer, Identity
+from stillrun._capture.explorer import Explorer, Fact, Identity
 from stillrun._capture.journal import BOOKKEEPING, REGISTRIES, Journal
 from stillrun._capture.state import Place, module_at
 
@@ -62,8 +62,8 @@ class Snapshot(Explorer):
         self.names, self.tallies = dependencies.names, dependencies.tallies
         self.read = dict(dependencies.attributes)
         self.state = {(id(module), name) for path, name in dependencies.state for module in module_at(root, path)}
-        self.classes: dict[type, Hashable] = {}
-        self.verdicts: dict[int, tuple[Hashable, bool]] = {}
+        self.classes: dict[type, Fact] = {}
+        self.verdicts: dict[int, tuple[Fact, bool]] = {}
         self.tensors: list[Tensor] = []
         self.watch = _C.AttributeWatch()
         self.polls: list[Callable[[], bool]] = []  # for what that cannot watch
@@ -83,7 +83,7 @@ class Snapshot(Explorer):
     def is_current(self) -> bool:
         return not (self.watch.sees_change() or self.layouts.sees_change() or any(poll() for poll in self.polls))
 
-    def has(self, facts: Hashable) -> bool:
+    def has(self, facts: Fact) -> bool:
         """Whether they are its own. It is asked on each call, and comparing takes long."""
         if id(facts) not in self.verdicts:
             self.verdicts[id(facts)] = facts, facts == self.facts
@@ -92,14 +92,14 @@ class Snapshot(Explorer):
     def is_ignored(self, name: str) -> bool:
         return name in self.tallies
 
-    def on_tensor(self, tensor: Tensor) -> Hashable:
+    def on_tensor(self, tensor: Tensor) -> Fact:
         self.tensors.append(tensor)
         sizes = (
             None if tensor.is_nested else (tensor.shape, tensor.stride() if tensor.layout == torch.strided else None)
         )
         return len(self.tensors), tensor.dtype, tensor.device, sizes
 
-    def on_module(self, module: nn.Module) -> Hashable:
+    def on_module(self, module: nn.Module) -> Fact:
         kind, own = type(module), vars(module)
         read = self.read.get(kind, ())
         names = [
@@ -119,7 +119,7 @@ class Snapshot(Explorer):
             facts += [(name, self.visit(value, name)) for name, value in items]
         return tuple(facts)
 
-    def class_of(self, kind: type, read: Collection[str]) -> Hashable:
+    def class_of(self, kind: type, read: Collection[str]) -> Fact:
         """Its methods and its own attributes."""
         if kind not in self.classes:
             self.classes[kind] = None

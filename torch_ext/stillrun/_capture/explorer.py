@@ -6,7 +6,7 @@ import logging
 import random
 import sys
 from collections import deque
-from collections.abc import Collection, Hashable, Iterator, Set
+from collections.abc import Collection, Iterator, Set
 from contextvars import ContextVar
 from threading import local
 from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -17,6 +17,8 @@ from torch import Tensor, nn
 
 from stillrun._capture.code import is_users, is_users_module, package_of
 from stillrun._compat.threads import unpatched
+
+Fact = Any  # Nested tuples, which compare by value.
 
 PLAIN = {type(None), bool, int, complex, str, bytes, range, torch.dtype, torch.device}
 FUNCTIONS = (FunctionType, MethodType, functools.partial)
@@ -31,7 +33,7 @@ HIDDEN = (Iterator, ContextVar, local, torch.jit.ScriptModule)
 class Identity:
     """A fact that is equal only for the same object."""
 
-    def __init__(self, value: object) -> None:
+    def __init__(self, value: Any) -> None:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
@@ -47,10 +49,10 @@ class Explorer:
     names: Set[str]  # The attributes that code uses. Of a class or a Python module, only these count.
 
     def __init__(self) -> None:
-        self.seen: dict[int, tuple[object, Hashable]] = {}
+        self.seen: dict[int, tuple[object, Fact]] = {}
 
-    def on_tensor(self, tensor: Tensor) -> Hashable: ...
-    def on_module(self, module: nn.Module) -> Hashable: ...
+    def on_tensor(self, tensor: Tensor) -> Fact: ...
+    def on_module(self, module: nn.Module) -> Fact: ...
     def on_container(self, container: Any, name: str) -> None: ...
     def on_variables(self, owner: Any, names: Collection[str] | None) -> None: ...
     def on_attribute(self, owner: object, attribute: str, name: str) -> None: ...
@@ -61,9 +63,9 @@ class Explorer:
     def is_ignored(self, name: str) -> bool:
         return False
 
-    def visit(self, value: Any, name: str) -> Hashable:
+    def visit(self, value: Any, name: str) -> Fact:
         """`name` is that of the nearest variable or attribute that holds the value."""
-        kind = type(value)
+        kind: Any = type(value)
         if kind in PLAIN:
             return kind, value
         if issubclass(kind, float):
@@ -75,8 +77,9 @@ class Explorer:
             self.seen[id(value)] = value, self.describe(value, name)
         return self.seen[id(value)][1]
 
-    def describe(self, value: Any, name: str) -> Hashable:
-        kind, numpy = type(value), sys.modules.get("numpy")
+    def describe(self, value: Any, name: str) -> Fact:
+        kind: Any = type(value)
+        numpy = sys.modules.get("numpy")
         if issubclass(kind, Tensor):
             inner = value.__tensor_flatten__()[0] if hasattr(kind, "__tensor_flatten__") else None
             return self.on_tensor(value), inner and (kind, self.variables(value))
@@ -104,7 +107,7 @@ class Explorer:
             return self.instance(value)
         return Identity(value)
 
-    def function(self, value: Any, name: str) -> Hashable:
+    def function(self, value: Any, name: str) -> Fact:
         if isinstance(value, functools.partial):
             return self.visit((value.func, value.args, value.keywords), name)
         if isinstance(value, property | staticmethod | classmethod):
@@ -122,7 +125,7 @@ class Explorer:
         parts = [self.attribute(function, part, name) for part in ("__code__", "__defaults__", "__kwdefaults__")]
         return *parts, *(self.attribute(cell, "cell_contents", own) for own, cell in cells.items())
 
-    def instance(self, value: Any) -> Hashable:
+    def instance(self, value: Any) -> Fact:
         kind = type(value)
         slots = [
             name
@@ -136,20 +139,20 @@ class Explorer:
         own = self.variables(value) if kind.__dictoffset__ else None
         return self.visit(kind, ""), own, *(self.attribute(value, name, name) for name in slots)
 
-    def attribute(self, owner: object, attribute: str, name: str) -> Hashable:
+    def attribute(self, owner: object, attribute: str, name: str) -> Fact:
         if self.is_ignored(name):
             return None
         self.on_attribute(owner, attribute, name)
         return self.visit(contents_of(owner) if isinstance(owner, CellType) else getattr(owner, attribute, None), name)
 
-    def variables(self, owner: Any, names: Collection[str] | None = None) -> Hashable:
+    def variables(self, owner: Any, names: Collection[str] | None = None) -> Fact:
         """Those of an object or a class, or a dict of globals. With no names, all."""
         held = owner if type(owner) is dict else vars(owner)
         kept = [name for name in (held if names is None else names) if not self.is_ignored(name)]
         self.on_variables(owner, None if names is None and len(kept) == len(held) else kept)
         return tuple([(name, self.visit(held[name], name)) for name in kept if name in held])
 
-    def namespace(self, owner: type | ModuleType) -> Hashable:
+    def namespace(self, owner: type | ModuleType) -> Fact:
         if isinstance(owner, type):
             bases = [base for base in owner.__mro__ if is_users_module(base.__module__)]
             return tuple(self.variables(base, sorted(self.names & vars(base).keys())) for base in bases)
@@ -158,7 +161,7 @@ class Explorer:
             return self.variables(owner, names)
         return self.library_variables(vars(owner), names)
 
-    def library_variables(self, variables: dict[str, Any], names: Collection[str]) -> Hashable:
+    def library_variables(self, variables: dict[str, Any], names: Collection[str]) -> Fact:
         """Those that a user may have replaced: functions and flags. The rest is the library's own business."""
         package = package_of(variables.get("__name__"))
         if package in sys.stdlib_module_names or package == "stillrun":

@@ -1,4 +1,4 @@
-"""Finds what an export would freeze without a word: state outside buffers, and random numbers that are not PyTorch's."""
+"""Finds what an export would freeze unseen: state outside buffers, and random numbers that are not PyTorch's."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,7 +19,7 @@ from stillrun._trees.flat import Form, Nest, Slot
 
 def refuse_hidden_state(module: nn.Module, call: Call) -> None:
     """What only a recording cannot do is no reason, and the export reports the model's own errors."""
-    journal = Journal()
+    journal, module = Journal(), copy_module(module, copy_on_write)
     with suppress(Exception), torch.no_grad():
         example = Example.of(module, module.forward, plain_call, tuple(call), [])
         dry_run(example, lambda: plain_call(module.forward, *example.arguments()), journal)
@@ -27,8 +27,8 @@ def refuse_hidden_state(module: nn.Module, call: Call) -> None:
         raise UnsupportedError(f"stillrun: {journal.refusal}, and an export would keep one draw. Use torch.rand")
     if any(change.module and change.attribute not in change.module._buffers for change in journal.changes):
         with suppress(NeedsEagerError), torch.no_grad():
-            outcome(warm := copy_module(module, copy_on_write), call)  # What only the first call sets is no state.
-            if name := state_in_results(warm, call, []):
+            outcome(module, call)  # What only the first call sets is no state.
+            if name := state_in_results(module, call, []):
                 raise UnsupportedError(
                     f"stillrun: its answer depends on '{name}', which each call changes. An export keeps state only in "
                     "buffers, so register it as one, or use stillrun.accelerate"

@@ -6,7 +6,7 @@ import pickle
 import random
 import sys
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 
 from stillrun import _C
 from stillrun._capture.code import is_users, package_of, variables_of
-from stillrun._capture.explorer import PLAIN, Explorer, contents_of
+from stillrun._capture.explorer import PLAIN, Explorer, Fact, contents_of
 from stillrun._compat.recording import control_flow_in_python
 from stillrun._compat.threads import patched, without_collector
 from stillrun._libraries import HOOKS_INSTALLED
@@ -228,14 +228,14 @@ class Journal(Explorer):
     def on_tensor(self, tensor: Tensor) -> None:
         self.add_tensor(tensor)
 
-    def function(self, value: Any, name: str) -> Hashable:
+    def function(self, value: Any, name: str) -> Fact:
         """Its variables are not the module's state, though an attribute holds it."""
         outer, self.place = self.place, (None, "")
         facts = super().function(value, name)
         self.place = outer
         return facts
 
-    def namespace(self, owner: Any) -> Hashable:
+    def namespace(self, owner: Any) -> Fact:
         """Code that has yet to run may use more of its names."""
         self.namespaces.append(owner)
         return super().namespace(owner)

@@ -1,7 +1,7 @@
 """Sizes and other numbers as a recording shows them to the model's code.
 
 Each behaves as its value does, and remembers how it was computed. Whatever makes Python depend on the value, such as a
-comparison or `range`, adds a guard to the graph. So no symbolic reasoning is needed, which is what makes an export slow.
+comparison or `range`, adds a guard to the graph. So it needs none of the symbolic reasoning that slows an export.
 """
 
 import math
@@ -119,20 +119,24 @@ class Symbol:
         return repr(self.value)
 
 
+def node_of(value: Any) -> Any:
+    """The symbol behind a symbolic number, and None for anything else."""
+    return value.node if isinstance(value, torch.SymInt | torch.SymFloat) else None
+
+
 def symbol_of(value: Any) -> Any:
-    """Anything that is no symbolic number stays as it is."""
-    if not isinstance(value, torch.SymInt | torch.SymFloat):
-        return value
-    return value.node if value.node.tape.is_open else value.node.value
+    """Anything that is no number of an open graph stands for itself."""
+    return symbol if (symbol := node_of(value)) and symbol.tape.is_open else value_of(value)
 
 
 def value_of(value: Any) -> Any:
     """With no guard."""
-    return value.node.value if isinstance(value, torch.SymInt | torch.SymFloat) else value
+    return symbol.value if (symbol := node_of(value)) else value
 
 
 def fixed(value: Any) -> Any:
-    return value.node.fixed() if isinstance(value, torch.SymInt | torch.SymFloat) else value
+    """The value, with a guard."""
+    return symbol.fixed() if (symbol := node_of(value)) else value
 
 
 def apply(function: Callable[..., Any], *numbers: Any, target: Any = None) -> Any:

@@ -154,7 +154,7 @@ def check_changes(journal: Journal, example: Example) -> None:
     if journal.refusal:
         raise NeedsEagerError(journal.refusal)
     paths = {id(module): path for path, module in example.module.named_modules()} if journal.changes else {}
-    places = {}
+    places: dict[Place, None] = {}
     for change in journal.changes:
         module, name = change.module, change.attribute
         if module is None or id(module) not in paths:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import get_args
 
-from stillrun import __version__
+import stillrun
 from stillrun._bench.forms import PEERS, QUICK_PEERS
 from stillrun._model.options import Precision
 
@@ -41,7 +41,7 @@ def make_parser() -> argparse.ArgumentParser:
         description="Tells whether stillrun runs a model right, how fast, and where the time goes.",
         epilog="example: stillrun bench model.pt --input float32:1x64",
     )
-    parser.add_argument("--version", action="version", version=f"stillrun {__version__}")
+    parser.add_argument("--version", action="version", version=f"stillrun {stillrun.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, purpose: str, example: str) -> Callable[..., object]:

@@ -97,8 +97,10 @@ def check_kind(builder: Builder, leaf: Leaf) -> None:
     elif isinstance(example, float) and math.isnan(example):
         refuse_if(builder, compute(builder, "eq", leaf.value, leaf.value), [itself], "nan")
     elif isinstance(example, float) and example == 0:  # Its sign can reach a result.
-        texts = [builder.primitive("aten::str", number) for number in (leaf.value, example)]
-        refuse_if(builder, compute(builder, "ne", *texts), [itself], repr(example))
+        refuse_if(builder, compute(builder, "ne", leaf.value, example), [itself], repr(example))
+        sign = builder.primitive("aten::copysign", 1.0, leaf.value)
+        message = f"stillrun: {itself.opening}{-example}, but the model was exported for {example}"
+        builder.raise_if(compute(builder, "ne", sign, math.copysign(1, example)), message)
     elif not isinstance(example, torch.SymInt | None):
         refuse_if(builder, compute(builder, "ne", leaf.value, example), [itself], repr(example))
 

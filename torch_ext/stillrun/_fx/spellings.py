@@ -27,6 +27,7 @@ IGNORED = {
 
 PRIMITIVES = {
     aten.dim.default: "aten::dim",
+    aten.sym_is_contiguous.default: "prim::is_contiguous",
     aten.sym_size.int: "aten::size",
     aten.sym_stride.int: "aten::stride",
     aten.sym_numel.default: "aten::numel",

@@ -1,7 +1,7 @@
 """What `accelerate` knows of transformers, sentence-transformers and PEFT. It imports none of them."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from types import CodeType
 from typing import Any

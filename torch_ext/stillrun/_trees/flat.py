@@ -97,11 +97,12 @@ class Flat:
 
     def nest(self, container: Any, counts: bool = False) -> Nest:
         keys, items = split(container)
-        if is_plain_class(type(container)):
+        kind: Any = type(container)
+        if is_plain_class(kind):
             children = [self.add(item, counts or name in COUNTERS) for name, item in zip(keys, items, strict=True)]
         else:
             children = [self.add(item, counts) for item in items]
-        return Nest(type(container), keys, tuple(children))
+        return Nest(kind, keys, tuple(children))
 
 
 class Assembler:
@@ -147,7 +148,7 @@ class Assembler:
 
 def split(container: Any) -> tuple[Any, Iterable[Any]]:
     """Gives its keys, or whatever else describes it, and its items."""
-    kind = type(container)
+    kind: Any = type(container)
     if kind in MAPPINGS:
         keys = (container.default_factory, *container) if kind is defaultdict else tuple(container)
         return keys, container.values()
@@ -162,7 +163,7 @@ def split(container: Any) -> tuple[Any, Iterable[Any]]:
 
 
 @cache
-def is_plain_class(kind: type) -> bool:
+def is_plain_class(kind: Any) -> bool:
     """Whether an instance is no more than its attributes, as a dataclass or a cache of transformers is."""
     bases = [vars(base) for base in kind.__mro__[:-1]]
     is_special = any(base.get("__slots__") or "__call__" in base or "__del__" in base for base in bases)

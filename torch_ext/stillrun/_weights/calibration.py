@@ -50,7 +50,8 @@ class Calibration:
 
     def search(self, precision: str, kept: list[_C.QuantSpec]) -> Model:
         """Gives the rounded model, which knows its error. `kept` are the weights to leave as they are."""
-        model, model._error = self.best(precision, kept)
+        model, error = self.best(precision, kept)
+        model._error = error
         return model
 
     def best(self, precision: str, kept: list[_C.QuantSpec]) -> tuple[Model, float]:

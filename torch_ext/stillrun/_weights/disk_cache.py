@@ -58,7 +58,7 @@ class DiskCache:
                     self.stored.add(record)
 
     def add(self, model: Model, records: Iterable[Record]) -> None:
-        """Saves the model if it has packed a weight that the file lacks. Of processes that race, the last wins whole."""
+        """Saves the model if it has packed a weight that the file lacks. Of processes that race, the last wins."""
         own = {record for record in records if record.packed} & {*self.records.values()}
         if any(self.records[name].is_outdated() for name in self.key):  # These are another model's weights.
             self.records, self.key, self.engines, self.stored = {}, [], {}, set()

@@ -57,4 +57,4 @@ def viewed_by_arrays(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def storage_of(tensor: Tensor) -> int:
     """The identity of its storage, or 0 if it has none."""
-    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0
+    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
