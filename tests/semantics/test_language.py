@@ -222,6 +222,6 @@ def nested_blocks(x: torch.Tensor, gain: torch.Tensor, index: torch.Tensor):
 
 def test_an_error_leaves_each_with_block_by_its_exit():
     fast, x, gain = stillrun.compile(jit.script(nested_blocks)), torch.arange(4.0), torch.ones(())
-    with pytest.raises((IndexError, RuntimeError), match="range"):
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
         fast(x, gain, torch.tensor([9]))
     assert gain == 1 and torch.equal(x, torch.arange(4.0)) and fast(x, gain, torch.tensor([3])) == 12
