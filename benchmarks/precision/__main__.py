@@ -50,7 +50,7 @@ def floats(job: Job) -> list[torch.Tensor]:
 def sizes(model: Any) -> tuple[int, int] | tuple[None, None]:
     if not isinstance(model, stillrun.Model):
         return None, None
-    model.save(file := io.BytesIO(), packed=True)
+    model.save(file := io.BytesIO())
     return model.stats().weight_bytes, file.tell()
 
 

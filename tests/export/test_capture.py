@@ -266,3 +266,10 @@ def test_the_sign_of_a_constant_zero_counts():
 def test_a_script_would_drop_max_norm():
     with pytest.raises(RuntimeError, match="max_norm"):
         stillrun.compile(nn.Embedding(4, 4, max_norm=1.0))
+
+
+def test_a_branch_on_strides_is_refused_only_if_it_changes_the_answer():
+    x = torch.randn(3, 3)
+    assert torch.equal(stillrun.compile(Lambda(lambda x: x * 2 if x.is_contiguous() else x + x), x)(x.t()), 2 * x.t())
+    with pytest.raises(RuntimeError, match="depends on the strides"):
+        stillrun.compile(Lambda(lambda x: x * 2 if x.is_contiguous() else x), x)

@@ -1,10 +1,12 @@
-"""Finds what an export would freeze unseen: state outside buffers, and random numbers that are not PyTorch's."""
+"""Finds what an export would freeze unseen: state outside buffers, strides, and Python's random numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
+from torch.utils import _pytree as pytree
 
 from stillrun._capture.journal import Journal
 from stillrun._capture.recording import Example, NewState, dry_run, plain_call, record
@@ -15,6 +17,7 @@ from stillrun._support.call import Call, outcome
 from stillrun._support.copies import copy_module, copy_on_write
 from stillrun._support.errors import NeedsEagerError
 from stillrun._trees.flat import Form, Nest, Slot
+from stillrun._verify.compare import compare
 
 
 def refuse_hidden_state(module: nn.Module, call: Call) -> None:
@@ -25,6 +28,8 @@ def refuse_hidden_state(module: nn.Module, call: Call) -> None:
         dry_run(example, lambda: plain_call(module.forward, *example.arguments()), journal)
     if journal.draws:
         raise UnsupportedError(f"stillrun: {journal.refusal}, and an export would keep one draw. Use torch.rand")
+    if journal.reads_strides and depends_on_strides(module, call):
+        raise UnsupportedError("stillrun: its answer depends on the strides of its inputs, which an export ignores")
     if any(change.module and change.attribute not in change.module._buffers for change in journal.changes):
         with suppress(NeedsEagerError), torch.no_grad():
             outcome(module, call)  # What only the first call sets is no state.
@@ -33,6 +38,21 @@ def refuse_hidden_state(module: nn.Module, call: Call) -> None:
                     f"stillrun: its answer depends on '{name}', which each call changes. An export keeps state only in "
                     "buffers, so register it as one, or use stillrun.accelerate"
                 )
+
+
+def depends_on_strides(module: nn.Module, call: Call) -> bool:
+    """Most code that asks for them only chooses between two ways to the same answer."""
+
+    def answer(lay_out: Callable[[Tensor], Tensor]) -> Any:
+        args, kwargs = pytree.tree_map_only(Tensor, lay_out, tuple(call))
+        return outcome(copy_module(module, copy_on_write), Call(args, kwargs))["result"]
+
+    try:
+        return not compare(
+            answer(lambda x: torch.stack([x, x], -1)[..., 0]), answer(Tensor.contiguous), ""
+        ).is_tolerable
+    except RuntimeError:  # A model that refuses other strides gives no wrong answer.
+        return False
 
 
 def state_in_results(module: nn.Module, call: Call, places: Sequence[Place]) -> str | None:

@@ -79,6 +79,7 @@ class Journal(Explorer):
         self.held: list[Tensor] = []
         self.refusal: str | None = None
         self.draws = False  # from a generator that is not PyTorch's
+        self.reads_strides = False
         self.errors: list[Exception] = []  # of operators. The model may catch one.
         self.is_walking = False
 
@@ -189,6 +190,7 @@ class Journal(Explorer):
 
     def add_builtin(self, function: Any) -> None:
         owner, name = function.__self__, function.__name__
+        self.reads_strides |= isinstance(owner, Tensor) and name in ("is_contiguous", "stride")
         if isinstance(owner, random.Random) or name in ("urandom", "getrandom"):
             self.draws = True
             self.refuse("it draws from Python's random")
