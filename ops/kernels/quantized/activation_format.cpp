@@ -60,8 +60,8 @@ bool ActivationFormat::widen(std::span<Clipping> clipping, QuantParams* scales, 
   for (size_t sample = 0; sample < clipping.size(); ++sample) {
     const Clipping lost = std::exchange(clipping[sample], {});
     QuantParams& scale = scales[sample];
-    // The mean square of rounding is a twelfth of a step.
-    if (lost.squares > static_cast<uint64_t>(elements / 4) && !std::isnan(scale.scale)) {
+    // For a normal distribution within four deviations, a mean square of two steps is an error of 3%.
+    if (lost.squares > static_cast<uint64_t>(2 * elements) && !std::isnan(scale.scale)) {
       const auto zero = static_cast<float>(scale.zero);
       const float low = -std::min(zero + lost.below, kLargest) * scale.scale;
       const float high = std::min(top() - zero + lost.above, kLargest) * scale.scale;

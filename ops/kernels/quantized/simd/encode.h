@@ -76,6 +76,8 @@ struct Excess {
     squares = fma(beyond, beyond, squares);
   }
 
+  bool is_clipping() const { return any(most.exceed(Vec{})); }
+
   /// Several tasks may do this to one sample.
   void report(Clipping& clipping) const {
     const auto raise = [](float& known, float value) {

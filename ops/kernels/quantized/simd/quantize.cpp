@@ -62,18 +62,29 @@ void measure(const FloatRows& rows, float& low, float& high) {
   high = bounds.high();
 }
 
+/// By row, so that the sum does not depend on how the rows are shared among tasks.
+[[gnu::noinline]] void report_clipping(const FloatRows& rows, QuantParams scale, Clipping& clipping) {
+  const Vec top = splat(rows.top);
+  for (int64_t row = 0; row < rows.count; ++row) {
+    Excess excess;
+    encode_part(rows, row, 0, rows.width, scale, [&](Vec x) { excess.add(x, top); });
+    if (excess.is_clipping()) {
+      excess.report(clipping);
+    }
+  }
+}
+
 bool encode(const FloatRows& given, QuantParams scale, Clipping* clipping) {
   const FloatRows rows = given;  // A store of bytes could be to anything that has an address.
-  const Vec top = splat(rows.top);
   Vec zeros{};
+  Bounds bounds;
   for (int64_t row = 0; row < rows.count; ++row) {
-    Bounds bounds;
-    zeros += encode_part(rows, row, 0, rows.width, scale, [&](Vec x) { bounds.add(x); });
-    if (clipping != nullptr && any(bounds.exceed(top))) [[unlikely]] {
-      Excess excess;
-      encode_part(rows, row, 0, rows.width, scale, [&](Vec x) { excess.add(x, top); });
-      excess.report(*clipping);
-    }
+    Bounds own;
+    zeros += encode_part(rows, row, 0, rows.width, scale, [&](Vec x) { own.add(x); });
+    bounds = {at_most(bounds.lows, own.lows), at_least(bounds.highs, own.highs)};
+  }
+  if (clipping != nullptr && any(bounds.exceed(splat(rows.top)))) {
+    report_clipping(given, scale, *clipping);
   }
   return !any(zeros != zeros);
 }

@@ -185,44 +185,61 @@ STILLRUN_INLINE void add_quantized(Tile<Rows, Vectors>& sums, const QuantizedStr
   });
 }
 
-/// For a row that has a value beyond its scale, or one that is not finite.
-template <int Vectors>
-[[gnu::noinline, gnu::cold]] void report_row(const QuantizedStrip& strip, int row, const Vec (&values)[Vectors],
-                                             bool is_finite) {
-  if (!is_finite) {
+/// For a row of a tile that has a value beyond its scale, or one that is not finite.
+[[gnu::noinline, gnu::cold]] void report_row(const QuantizedStrip& strip, int row, const Vec* values, int vectors) {
+  Excess excess;
+  Vec zeros{};
+  for (int v = 0; v < vectors; ++v) {
+    zeros = watch(zeros, values[v]);
+    excess.add(strip.is_rectified ? at_least(values[v], Vec{}) : values[v], splat(strip.out_top));
+  }
+  if (any(zeros != zeros)) {
     spoil(*strip.out_scales[row]);
-  } else if (strip.clipping != nullptr) {
-    Excess excess;
-    for (const Vec x : values) {
-      excess.add(strip.is_rectified ? at_least(x, Vec{}) : x, splat(strip.out_top));
-    }
+  } else if (strip.clipping != nullptr && excess.is_clipping()) {
     excess.report(strip.clipping[strip.out_scales[row] - strip.first_out_scale]);
   }
 }
 
+/// Takes the values to steps of their scales.
+template <int Rows, int Vectors>
+STILLRUN_INLINE void to_steps(Tile<Rows, Vectors>& sums, const QuantizedStrip& strip, int64_t column) {
+  if (strip.widened_from == 0) [[likely]] {
+    const Vec zero = splat(strip.out_zero);
+    for_each_register<Vectors, Rows>([&](int v, int row) __attribute__((always_inline)) {
+      sums[row][v] = fma(sums[row][v], load(strip.encode + column + v * kLanes), zero);
+    });
+    return;
+  }
+  for_each_register<Rows, 1>([&](int row, int) __attribute__((always_inline)) {
+    const QuantParams own = load_scale(*strip.out_scales[row]);
+    const Vec ratio = splat(strip.widened_from / own.scale), zero = splat(static_cast<float>(own.zero));
+    for_each_register<1, Vectors>([&](int, int v) __attribute__((always_inline)) {
+      sums[row][v] = fma(sums[row][v] * ratio, load(strip.encode + column + v * kLanes), zero);
+    });
+  });
+}
+
 template <int Rows, int Vectors>
 STILLRUN_INLINE void encode(Tile<Rows, Vectors>& sums, const QuantizedStrip& strip, int64_t column, int64_t last) {
+  if (last < kLanes) {
+    for_each_register<Rows, 1>(
+        [&](int row, int) { sums[row][Vectors - 1] = first_lanes(sums[row][Vectors - 1], last, Vec{}); });
+  }
+  to_steps(sums, strip, column);
   const Vec top = splat(strip.out_top);
-  const bool is_rectified = strip.is_rectified, is_widened = strip.widened_from != 0;
+  const bool is_rectified = strip.is_rectified;
+  Vec most{}, zeros{};
   STILLRUN_UNROLL
   for (int row = 0; row < Rows; ++row) {
     uint8_t* const quantized = reinterpret_cast<uint8_t*>(strip.out[row]) + column;
-    if (last < kLanes) {
-      sums[row][Vectors - 1] = first_lanes(sums[row][Vectors - 1], last, Vec{});
-    }
-    Vec zero = splat(strip.out_zero), zeros{};
-    if (is_widened) [[unlikely]] {
-      const QuantParams own = load_scale(*strip.out_scales[row]);
-      zero = splat(static_cast<float>(own.zero));
-      for_each_register<1, Vectors>([&](int, int v) { sums[row][v] *= strip.widened_from / own.scale; });
-    }
-    Bounds bounds;
+    Vec high = sums[row][0], total = sums[row][0];  // A sum is not finite if a term is not.
     STILLRUN_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      zeros = watch(zeros, sums[row][v]);
-      sums[row][v] = fma(sums[row][v], load(strip.encode + column + v * kLanes), zero);
-      bounds.highs = v == 0 ? sums[row][v] : at_least(bounds.highs, sums[row][v]);
+    for (int v = 1; v < Vectors; ++v) {
+      high = at_least(high, sums[row][v]);
+      total += sums[row][v];
     }
+    most = at_least(most, high);
+    zeros = watch(zeros, total);
     if (last >= kLanes) [[likely]] {
       store_quantized(quantized, sums[row], top);
     } else {
@@ -231,13 +248,19 @@ STILLRUN_INLINE void encode(Tile<Rows, Vectors>& sums, const QuantizedStrip& str
         store_quantized(quantized + v * kLanes, sums[row][v], top, v == Vectors - 1 ? last : kLanes);
       }
     }
-    if (!is_rectified) {
-      for_each_register<1, Vectors>([&](int, int v) { bounds.highs = at_least(bounds.highs, top - sums[row][v]); });
-    }
-    if (any(~(bounds.highs + zeros <= top + 1))) [[unlikely]] {
-      Vec values[Vectors];
-      for_each_register<1, Vectors>([&](int, int v) { values[v] = sums[row][v]; });
-      report_row(strip, row, values, !any(zeros != zeros));
+  }
+  if (!is_rectified) {
+    for_each_register<Rows, 1>([&](int row, int) __attribute__((always_inline)) {
+      Vec low = sums[row][0];
+      for_each_register<1, Vectors>([&](int, int v) { low = at_most(low, sums[row][v]); });
+      most = at_least(most, top - low);
+    });
+  }
+  if (any(~(most + zeros <= top + 1))) [[unlikely]] {
+    Tile<Rows, Vectors> values;
+    for_each_register<Rows, Vectors>([&](int row, int v) { values[row][v] = sums[row][v]; });
+    for (int row = 0; row < Rows; ++row) {
+      report_row(strip, row, values[row], Vectors);
     }
   }
 }
