@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <c10/util/ScopeExit.h>
+#include <malloc.h>
 
 #include "runtime/exec/recorder.h"
 #include "runtime/exec/stopwatch.h"
@@ -37,6 +38,9 @@ void Executor::find_plan(Call& call, Position start, Frame::Binding& binding) {
   binding.plan = make_plan(code_, start, call.frame.registers(), threads, options_, *weights_);
   TORCH_INTERNAL_ASSERT(fits(*binding.plan));
   plans_.add(start, binding.plan);
+  if (constexpr size_t kManyNodes = 512; binding.plan->nodes.size() >= kManyNodes) {
+    malloc_trim(0);  // Its trace took megabytes, which the allocator would hold on to.
+  }
   if (code_.instructions[start].in_loop && is_slight(*binding.plan)) {
     call.frame.count_wasted_plan(binding);
   }

@@ -49,7 +49,7 @@ std::optional<ActivationFormat> ActivationFormat::of(const PanelLayout& layout, 
     format.range.emplace(encoding.low, encoding.high);
   }
   if (encoding.is_smoothed) {
-    format.factors.assign(packed + parts.factors, packed + parts.floats);
+    format.factors = {{packed + parts.factors, packed + parts.floats}};
   }
   return format;
 }

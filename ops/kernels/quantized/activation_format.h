@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "ops/kernels/kernel.h"
@@ -9,6 +10,11 @@ namespace stillrun::kernels {
 
 /// Whether the target has both the tile and the instruction.
 bool can_multiply(Dot dot, Target target);
+
+/// They lie in a weight's panels, and compare by value.
+struct Factors : std::span<const float> {
+  bool operator==(const Factors& other) const { return std::ranges::equal(*this, other); }
+};
 
 /// How the activations of a product or a convolution are quantized.
 ///
@@ -20,9 +26,9 @@ struct ActivationFormat {
   bool is_own = false;    ///< The model came with it.
   int64_t width = 0, group = 0;
   std::optional<std::pair<float, float>> range;  ///< Without one, each scale is chosen at run time.
-  std::vector<float> factors;                    ///< One for each column, padded to a whole line, or none.
+  Factors factors;                               ///< One for each column, padded to a whole line, or none.
 
-  /// That which a weight asks for. Nothing if it is multiplied by floats.
+  /// That which a weight asks for, whose panels must outlive it. Nothing if it is multiplied by floats.
   static std::optional<ActivationFormat> of(const PanelLayout& layout, const Encoding& encoding, const float* packed,
                                             bool by_image, Target target);
 

@@ -15,9 +15,10 @@ from stillrun._accelerate import report
 from stillrun._accelerate.checks import FailedInEager
 from stillrun._accelerate.entry import Entry
 from stillrun._accelerate.freeing import free_packed
-from stillrun._accelerate.graph import Graph, Watchers, named_tensors
+from stillrun._accelerate.graph import Graph, Watchers
 from stillrun._accelerate.job import Job
 from stillrun._accelerate.modes import ModeError, Modes, in_eval_mode
+from stillrun._accelerate.translation import named_tensors
 from stillrun._support.errors import NeedsEagerError
 from stillrun._support.messages import cause_of
 from stillrun._weights.disk_cache import DiskCache

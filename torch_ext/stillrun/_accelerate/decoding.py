@@ -24,6 +24,9 @@ from stillrun._support.errors import NeedsEagerError, is_out_of_memory
 # The arguments that have something for each new token, with the axis.
 BY_TOKEN = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "cache_position": -1}
 
+# For calls that seldom have the sizes of an earlier one. A plan of a language model takes megabytes.
+FEW_PLANS = {"max_plans": "6"}
+
 
 def run_with_cache(
     entry: Entry, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], keyword: str
@@ -43,7 +46,7 @@ def run_with_cache(
         raise
     except NeedsEagerError:
         pass
-    return entry.run(forward, Job((args, kwargs)))
+    return entry.run(forward, Job((args, kwargs), settings=FEW_PLANS if has_keys else {}))
 
 
 class CachedCall:
@@ -133,7 +136,9 @@ class CachedCall:
             return self.args, self.kwargs
 
         def cut(value: Any, axis: int) -> Any:
-            return value.narrow(axis, start, stop - start).contiguous() if isinstance(value, Tensor) else value
+            if not isinstance(value, Tensor):
+                return value
+            return value.narrow(axis, start, stop - start).clone(memory_format=torch.contiguous_format)
 
         kwargs = {name: cut(value, BY_TOKEN.get(name, 1)) for name, value in self.kwargs.items()}
         return tuple(cut(value, 1) for value in self.args), kwargs
@@ -163,6 +168,7 @@ class CachedCall:
             buffers,
             self.in_halves if is_chunk else lambda forward: self.in_eager(start, stop, forward, copy_of(self.cache)),
             partial(self.vet, is_chunk),
+            settings={} if is_chunk or stop - start == 1 else FEW_PLANS,
             note=f"; {'a chunk of a prompt' if is_chunk else 'a step' if stop - start == 1 else 'a prompt'}",
         )
 

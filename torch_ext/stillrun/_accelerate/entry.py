@@ -12,6 +12,7 @@ from stillrun._accelerate.checks import Checker, FailedInEager
 from stillrun._accelerate.freeing import substituting
 from stillrun._accelerate.graph import MOST_REMEMBERED_SIZES, Graph, Watcher, Watchers, sizes_of
 from stillrun._accelerate.job import Job
+from stillrun._accelerate.translation import draft_of
 from stillrun._capture.explorer import Fact
 from stillrun._capture.recording import Example, NewState, Refusal, take_apart
 from stillrun._capture.state import Place, write_state
@@ -245,7 +246,8 @@ class Entry:
         with naming_lack_of_memory(f"capture {name}"), substituting(owner.weights), without_collector():
             recording, tensors = checker.record()
             watcher = owner.watchers.of(self.module, recording.dependencies)
-            graph = Graph(recording, tensors, watcher, owner.weights, owner.root)
+            translate = partial(draft_of, recording.module, owner.root, job.settings)
+            graph = Graph(recording, tensors, watcher, owner.weights, translate)
             try:
                 graph.executable.review(tensors, calibration)
                 checker.check(graph, tensors)

@@ -1,6 +1,6 @@
 """One recorded graph of an accelerated module: when it holds, and how a call runs on it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -10,12 +10,8 @@ from torch import Tensor, nn
 
 from stillrun._capture.dependencies import Dependencies, Snapshot
 from stillrun._capture.recording import Recording
-from stillrun._fx.builder import Builder, example_of, type_of
-from stillrun._fx.graph import translate
-from stillrun._fx.quantized import with_plain_layers
 from stillrun._trees.flat import Assembler, Flat
-from stillrun._weights.draft import Draft
-from stillrun._weights.executable import Build, Executable
+from stillrun._weights.executable import Build, Executable, Translate
 from stillrun._weights.weight_set import WeightSet
 
 MOST_REMEMBERED_SIZES = 1024
@@ -58,16 +54,23 @@ class Watchers:
 
 
 class Graph:
+    """A recording with what it was recorded under, built over the module's current weights."""
+
     def __init__(
-        self, recording: Recording, tensors: Sequence[Tensor], watcher: Watcher, weights: WeightSet, root: nn.Module
+        self,
+        recording: Recording,
+        tensors: Sequence[Tensor],
+        watcher: Watcher,
+        weights: WeightSet,
+        translate: Translate,
     ) -> None:
-        """`tensors` are the recording's weights, whose names are those in `root`."""
-        self.recording, self.watcher, self.root = recording, watcher, root
+        """`tensors` are the recording's weights."""
+        self.recording, self.watcher = recording, watcher
         snapshot, _ = watcher.current()
         self.facts = snapshot.facts
         places = {id(tensor): place for place, tensor in enumerate(snapshot.tensors)}
         self.sources = [places.get(id(tensor), tensor) for tensor in tensors]  # Some lie where no snapshot looks.
-        self.executable = Executable(weights, Translation(recording, len(tensors), root), recording.shared)
+        self.executable = Executable(weights, translate, recording.shared)
         self.admitted: set[tuple[Any, ...]] = set()  # the sizes that have passed all guards
         self.description, self.example = "", tuple[Any, ...]()
         self.last_use = next(clock)
@@ -115,33 +118,3 @@ class Graph:
 
 def sizes_of(flat: Flat) -> tuple[Any, ...]:
     return tuple([leaf.shape for leaf in flat.leaves if isinstance(leaf, Tensor)])
-
-
-class Translation:
-    """Makes the program of a recording. It takes one tuple: the call's leaves, and the weights read in place."""
-
-    def __init__(self, recording: Recording, count: int, root: nn.Module) -> None:
-        self.module, self.root = recording.module, root
-        placeholders = self.module.graph.find_nodes(op="placeholder")
-        self.inputs, self.weights = placeholders[: len(placeholders) - count], placeholders[len(placeholders) - count :]
-
-    def __call__(self, tensors: Sequence[Tensor], constants: Mapping[int, Tensor]) -> Draft:
-        builder = Builder()
-        given = [*self.inputs, *(node for i, node in enumerate(self.weights) if i not in constants)]
-        whole = builder.parameter("tensors", f"Tuple[{', '.join(type_of(example_of(x)) for x in given) or '()'}]")
-        values: dict[str, Any] = {
-            x.name: value for x, value in zip(given, builder.call("prim::TupleUnpack", whole), strict=True)
-        }
-        held = {self.weights[i].name: tensor for i, tensor in constants.items()}
-        module = with_plain_layers(builder, self.module, held)
-        placeholders = module.graph.find_nodes(op="placeholder")
-        values |= {x.name: builder.value(held[x.name] if x.users else None) for x in placeholders if x.name in held}
-        by_source = {id(tensors[i]): tensor for i, tensor in constants.items()}
-        for name, tensor in named_tensors(self.root).items():
-            builder.add_name(by_source.get(id(tensor)), name)
-        return builder.finish(builder.tuple_of(translate(builder, module, [values[x.name] for x in placeholders])))
-
-
-def named_tensors(root: nn.Module) -> dict[str, Tensor]:
-    """Its parameters and buffers, under every name that each has."""
-    return dict(root.named_parameters(remove_duplicate=False)) | dict(root.named_buffers(remove_duplicate=False))

@@ -1,7 +1,7 @@
 """A call, as an entry point takes it."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -24,4 +24,5 @@ class Job:
     # Gives a small job of the same form, which is quicker to record and to check.
     miniature: Callable[[], "Job"] | None = None
     needs_miniature: bool = False
+    settings: Mapping[str, str] = field(default_factory=dict)  # unless the user has given others
     note: str = ""  # for `status`

@@ -264,4 +264,4 @@ def origin() -> str:
     frame: FrameType | None = sys._getframe(3)
     while frame and frame.f_code.co_filename.startswith(NOT_THE_USERS):
         frame = frame.f_back
-    return f'File "{frame.f_code.co_filename}", line {frame.f_lineno}' if frame else ""
+    return sys.intern(f'File "{frame.f_code.co_filename}", line {frame.f_lineno}') if frame else ""

@@ -20,6 +20,7 @@ class Draft:
     specs: Sequence[_C.QuantSpec] = ()  # for the weights that came quantised
     tensors: Mapping[str, Tensor] = field(default_factory=dict)  # by the program's attributes
     names: Sequence[tuple[str, Tensor]] = ()  # The same, by their names in the original. A tied weight has several.
+    defaults: Mapping[str, str] = field(default_factory=dict)  # for settings that are not given
 
     @staticmethod
     def of(model: Model) -> "Draft":
@@ -32,7 +33,9 @@ class Draft:
         """Each weight follows its spec, or else the precision among the settings."""
         if isinstance(self.source, _C.Engine):
             return Model(self.source.rebuilt(settings, specs), self.layout)
-        return Model(_C.Engine.from_program(self.source, settings, [*self.specs, *specs]), self.layout)
+        return Model(
+            _C.Engine.from_program(self.source, {**self.defaults, **settings}, [*self.specs, *specs]), self.layout
+        )
 
     def reference(self, settings: dict[str, str]) -> Model:
         """A model that runs on ATen's operators alone, and reads the weights where they lie."""
