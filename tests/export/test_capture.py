@@ -3,6 +3,7 @@
 import dataclasses
 import pickle
 import threading
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import stillrun
 from eager import Lambda, assert_agree, assert_same, kernels, randn
+from stillrun._capture import exporting
 from stillrun._weights.draft import Draft
 
 WINDOW = torch.hann_window(8)
@@ -273,3 +275,16 @@ def test_a_branch_on_strides_is_refused_only_if_it_changes_the_answer():
     assert torch.equal(stillrun.compile(Lambda(lambda x: x * 2 if x.is_contiguous() else x + x), x)(x.t()), 2 * x.t())
     with pytest.raises(RuntimeError, match="depends on the strides"):
         stillrun.compile(Lambda(lambda x: x * 2 if x.is_contiguous() else x), x)
+
+
+@pytest.mark.parametrize(("branches", "exports"), [(False, 1), (True, 2)])
+def test_size_one_gets_an_export_only_if_the_models_own_code_differs_there(branches, exports):
+    def function(x):
+        is_long = x.size(1) > 1
+        return x * (2 if is_long and branches else 3)
+
+    with patch.object(exporting, "export", wraps=exporting.export) as export:
+        fast = stillrun.compile(Lambda(function), torch.zeros(1, 5))
+    for x in map(torch.randn, [(1, 1), (4, 1), (1, 3), (2, 6)]):
+        assert torch.equal(fast(x), function(x))
+    assert export.call_count == exports

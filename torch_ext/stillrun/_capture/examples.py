@@ -57,3 +57,8 @@ def resized(call: Call, axis: int, size: int) -> Call:
         return torch.cat([tensor.narrow(axis, 0, 1)] * (2 if size == 1 else 1), axis)
 
     return Call(*pytree.tree_map_only(Tensor, resize, tuple(call)))
+
+
+def ones_of(call: Call) -> set[tuple[int, int]]:
+    """Each batch and length of size 1, by the tensor's place among the call's, and the axis."""
+    return {(i, axis) for i, x in enumerate(call.tensors()) for axis, size in enumerate(x.shape[:2]) if size == 1}

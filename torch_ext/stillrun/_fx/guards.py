@@ -54,6 +54,11 @@ class Guard:
         formula = ast.parse(self.fault, mode="eval").body
         return evaluate(builder, formula, lambda name: self.quantities[int(name.removeprefix("_q"))].read(builder))
 
+    def admitting_one(self, sizes: Sequence[Quantity]) -> "Guard":
+        """Another guard, if this one only keeps one of those sizes from 1."""
+        is_against_one = self.fault in ("_q0 < 2", "not (_q0 > 1)", "not (_q0 != 1)") and self.quantities[0] in sizes
+        return Guard("_q0 < 1", self.quantities, "at least 1") if is_against_one else self
+
     def enforce(self, builder: Builder) -> None:
         refuse_if(builder, self.fails(builder), self.quantities, self.allowed + ADVICE)
 

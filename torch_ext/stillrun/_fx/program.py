@@ -18,7 +18,7 @@ from stillrun._compat.tracing import tracing
 from stillrun._fx.arithmetic import compute
 from stillrun._fx.builder import Builder, UnsupportedError, Value, example_of
 from stillrun._fx.graph import Translator, is_functorch, may_write, results_of
-from stillrun._fx.guards import Guard, SizeGuards, all_hold, check_kind, count_failures
+from stillrun._fx.guards import Guard, Quantity, SizeGuards, all_hold, check_kind, count_failures
 from stillrun._fx.higher_order import casts_on_cpu
 from stillrun._fx.operators import aten, call
 from stillrun._fx.quantized import with_plain_layers
@@ -96,6 +96,8 @@ class Export:
     def __init__(self, program: ExportedProgram, least_size: int | None = None) -> None:
         """With a `least_size`, sizes of 0 and 1 are guarded like any other. Without, they pass as PyTorch lets them."""
         self.program, self.least_size = program, least_size
+        # The sizes that are known to be right at 1, whatever its guards say: by the place of the tensor, and the axis.
+        self.admitted_ones: set[tuple[int, int]] = set()
         self.formulas = list(program._guards_code)  # Tracing a loaded program again would forget them.
         if needs_spelling_out(program):
             with tracing(), muted_stderr():
@@ -123,7 +125,10 @@ class Export:
     def guards(self, signature: Signature) -> list[Guard]:
         leaves = [replace(leaf, example=x) for leaf, x in zip(signature.leaves, self.input_examples(), strict=True)]
         not_one = [] if self.least_size is None else self.squeezed_sizes()
-        return list(SizeGuards(leaves, self.program.range_constraints, self.least_size).find(self.formulas, not_one))
+        tensors = [leaf for leaf in leaves if isinstance(leaf.example, torch.Tensor)]
+        ones = [Quantity.of(tensors[place], "size", axis) for place, axis in self.admitted_ones]
+        found = SizeGuards(leaves, self.program.range_constraints, self.least_size).find(self.formulas, not_one)
+        return [guard.admitting_one(ones) for guard in found]
 
     def squeezed_sizes(self) -> list[Any]:
         """Export takes it that `squeeze` keeps each dynamic dimension, and records nothing. At size 1 that is false."""
