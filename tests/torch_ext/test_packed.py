@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 import stillrun
 from eager import Lambda, assert_agree, assert_same, kernels, randn
 from processes import run_script
+from stillrun import _C
 from stillrun._compat import torchscript as jit
 
 
@@ -277,3 +279,9 @@ def test_plain_results_need_no_library(tmp_path):
         assert not {"transformers", "stillrun._bench.harness", "torch._dynamo"} & sys.modules.keys()
     """
     run_script(source, tmp_path)
+
+
+@pytest.mark.parametrize("size", [0, 1, 255, 256, 257, 512, 1000, 70_001])
+def test_our_checksum_is_zips(size):
+    data = torch.randint(256, [size], dtype=torch.uint8)
+    assert _C.checksum(data) == zlib.crc32(data.numpy())

@@ -41,7 +41,7 @@ def run_with_cache(
         if has_keys and not wants_attentions:
             return CachedCall(entry, forward, args, kwargs, keyword).run()
     except OtherLayout:  # The next call finds the new one.
-        entry.notes.clear()
+        entry.cache_layouts.clear()
     except ModeError:
         raise
     except NeedsEagerError:
@@ -106,7 +106,7 @@ class CachedCall:
     def layout_when_filled(self) -> CacheLayout:
         """Only a call tells what an empty cache will hold."""
         key = tuple(map(kind_of, self.own.layers))
-        if key not in self.entry.notes:
+        if key not in self.entry.cache_layouts:
             cache, new = copy_of(self.cache), 1 if self.can_be_cut() else self.new
             try:
                 with self.entry.lock, substituting(self.entry.owner.weights):
@@ -114,12 +114,12 @@ class CachedCall:
                     dry_run(example, lambda: self.in_eager(0, new, self.forward, cache) and None)
             except Exception as error:
                 if isinstance(error, NeedsEagerError):
-                    self.entry.notes[key] = CacheLayout(())
+                    self.entry.cache_layouts[key] = CacheLayout(())
                 if isinstance(error, NeedsEagerError) or is_out_of_memory(error):
                     raise
                 raise NeedsEagerError("it fails on its first token") from error
-            self.entry.notes[key] = CacheLayout.of(halves_of(cache)[0])
-        layout: CacheLayout = self.entry.notes[key]
+            self.entry.cache_layouts[key] = CacheLayout.of(halves_of(cache)[0])
+        layout: CacheLayout = self.entry.cache_layouts[key]
         return layout
 
     def can_be_cut(self) -> bool:

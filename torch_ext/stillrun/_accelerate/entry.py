@@ -87,7 +87,7 @@ class Entry:
         self.table: dict[tuple[Hashable, Form, torch.dtype], Variants] = {}
         self.state: list[Place] = []
         self.allowance, self.denials = float(ALLOWANCE), 0
-        self.notes: dict[Hashable, Any] = {}  # for those who make its jobs
+        self.cache_layouts: dict[Hashable, Any] = {}  # What it fills an empty cache with, by the kinds of the layers.
 
     def graphs(self) -> list[Graph]:
         return [graph for variants in self.table.values() for graph in variants.graphs]
@@ -197,6 +197,8 @@ class Entry:
             self.charge()
             if outcome := self.try_graph(graph, flat, {}):
                 return outcome
+            if graph.weights() is None:
+                raise NeedsEagerError("the module changed while it was recorded")
         variants.final_refusal = "no graph that is recorded for it takes it"
         raise NeedsEagerError(variants.final_refusal)
 

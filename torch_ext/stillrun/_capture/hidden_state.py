@@ -35,8 +35,8 @@ def refuse_hidden_state(module: nn.Module, call: Call) -> None:
             outcome(module, call)  # What only the first call sets is no state.
             if name := state_in_results(module, call, []):
                 raise UnsupportedError(
-                    f"stillrun: its answer depends on '{name}', which each call changes. An export keeps state only in "
-                    "buffers, so register it as one, or use stillrun.accelerate"
+                    f"stillrun: an export differs from the module, whose answer depends on '{name}', which each call "
+                    "changes. An export keeps state only in buffers, so register it as one, or use stillrun.accelerate"
                 )
 
 

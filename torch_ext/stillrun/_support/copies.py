@@ -64,7 +64,7 @@ def reachable(root: object) -> Iterator[object]:
         yield (value := pending.pop())
         if isinstance(value, types.FunctionType):
             children = gc.get_referents(*value.__closure__ or ())
-        elif "__getstate__" in vars(type(value)) and not isinstance(value, Tensor):
+        elif "__getstate__" in vars(type(value)) and not isinstance(value, Tensor | nn.Module):
             children = [value.__getstate__()] if can_copy(value) else []
         else:
             children = gc.get_referents(value) if not isinstance(value, Tensor) and can_copy(value) else []
