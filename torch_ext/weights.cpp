@@ -89,6 +89,7 @@ void add_weights(py::module_& module) {
       .def("is_rounded", &Weight::is_rounded);
   module.def("borrow", wrap_pybind_function(borrow));
   module.def("checksum", [](const at::Tensor& tensor) {
+    // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): another thread may give the tensor another.
     const c10::Storage storage = tensor.storage();
     const py::gil_scoped_release release;
     return checksum(storage.data(), storage.nbytes());

@@ -247,3 +247,19 @@ def test_gradients_reach_a_cache_that_requires_them():
     with torch.enable_grad(), pytest.warns(UserWarning, match="gradients are on"):
         stillrun.accelerate(model)(tokens, past_key_values=cache).logits.sum().backward()
     assert keys.grad.any()
+
+
+def test_a_cache_whose_layers_have_changed_places():
+    logits = []
+    for model in pair_of(make("llama")):
+        model(torch.arange(3, 9)[None], past_key_values=(cache := transformers.DynamicCache()))
+        cache.layers.reverse()
+        logits.append(model(torch.tensor([[5]]), past_key_values=cache).logits)
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
+
+
+def test_logits_at_the_padding_where_attention_is_spelled_out():
+    (model := make("llama")).set_attn_implementation("eager")
+    tokens, mask = torch.arange(3, 9)[None], torch.tensor([[0, 0, 1, 1, 1, 1]])
+    results = [x(tokens, attention_mask=mask, past_key_values=transformers.DynamicCache()) for x in pair_of(model)]
+    torch.testing.assert_close(*(x.logits for x in results), atol=1e-4, rtol=1e-4)

@@ -121,7 +121,7 @@ class KvBuffers:
         if is_current and fits:
             return
         with torch.inference_mode(False), torch.no_grad():
-            if not (fits and self.is_private(held)):
+            if not (fits and self.is_private(held) and self.are_in_place(held)):
                 self.capacity = capacity
                 self.buffers = [
                     torch.zeros(count, batch, form.heads, capacity, form.depth, dtype=form.dtype)
@@ -135,6 +135,15 @@ class KvBuffers:
         storages = [buffer.untyped_storage() for buffer in self.buffers]
         own = sum(part.untyped_storage() is storage for part in held for storage in storages)
         return sum(torch._C._storage_Use_Count(storage._cdata) - 2 for storage in storages) == own
+
+    def are_in_place(self, held: list[Tensor]) -> bool:
+        """Whether those that view the buffers view their own part, so that no copy overwrites the source of another."""
+        storages = [buffer.untyped_storage() for buffer in self.buffers]
+        return all(
+            old.is_set_to(part[:, :, self.length - old.shape[2] : self.length])
+            for part, old in zip(self.layout.parts(self.buffers), held, strict=False)
+            if any(old.untyped_storage() is storage for storage in storages)
+        )
 
     def visible(self, new: int) -> tuple[list[Tensor], list[Tensor | None]]:
         """What a call of so many tokens may see of each buffer, and for a window the position where that starts.

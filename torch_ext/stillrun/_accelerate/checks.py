@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from stillrun import _C
-from stillrun._accelerate.graph import Graph
+from stillrun._accelerate.graph import Graph, Watchers
 from stillrun._accelerate.job import Job
 from stillrun._capture.recording import Example, Recording, Refusal, dry_run, record
 from stillrun._support.errors import GuardError, NeedsEagerError, is_out_of_memory
@@ -27,8 +27,8 @@ class FailedInEager(Exception):
 class Checker:
     """Records an example, and checks first the recording and then the graph that is built from it."""
 
-    def __init__(self, job: Job, example: Example, quantization: Quantization) -> None:
-        self.job, self.example, self.quantization = job, example, quantization
+    def __init__(self, job: Job, example: Example, quantization: Quantization, watchers: Watchers) -> None:
+        self.job, self.example, self.quantization, self.watchers = job, example, quantization, watchers
         self.expected: list[Any] | None = None
         self.precision = "float32"  # of the recording
         self.is_eager_rounded = False
@@ -37,7 +37,7 @@ class Checker:
         job, example = self.job, self.example
         if in_eager := job.in_eager:
             return dry_run(example, lambda: in_eager(example.forward))
-        return dry_run(example, lambda: job.function(example.forward, *example.arguments()))
+        return dry_run(example, example.run)
 
     def record(self, shows_numbers: bool = True) -> tuple[Recording, list[Tensor]]:
         """Code that cannot work with the numbers of a recording gets a second try, on plain ones."""
@@ -69,6 +69,9 @@ class Checker:
         self.precision = (
             self.quantization.precision if self.is_eager_rounded else "bfloat16" if has_halves else "float32"
         )
+        # Eager comes after the snapshot, so it shows an edit that another thread has made since the recording.
+        self.watcher = self.watchers.of(self.example.module, recording.dependencies)
+        self.snapshot, _ = self.watcher.current()
         self.run_eager(Refusal("it cannot be checked against eager", recording.dependencies))
         if difference := self.difference(answer, self.precision):
             raise Refusal(f"its recording differs from eager. {difference}", recording.dependencies, True)

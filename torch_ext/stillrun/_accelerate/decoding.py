@@ -65,7 +65,8 @@ class CachedCall:
         if not isinstance(tokens, Tensor) or tokens.dim() < 2 or not tokens.numel() or len(args) > 1:
             raise NeedsEagerError("its tokens are not given by keyword")
         self.batch, self.new = tokens.shape[:2]
-        self.args, self.mask = args, kwargs.get(self.mask_name)
+        self.args = args
+        self.mask: Any = kwargs.get(self.mask_name)
         self.kwargs = {name: value for name, value in sorted(kwargs.items()) if name not in (keyword, self.mask_name)}
         # Assisted decoding asks for the logits of a few tokens, and for another number of them each time.
         if type(count := kwargs.get("logits_to_keep")) is int and count > 1:
@@ -82,6 +83,8 @@ class CachedCall:
             self.mask = torch.ones(self.batch, kv.length + self.new, dtype=torch.long)
         elif not isinstance(self.mask, Tensor) or self.mask.shape != (self.batch, kv.length + self.new):
             raise NeedsEagerError("its mask is not one row for each sample")
+        if self.new > 1 and self.shows_blind_rows():
+            raise NeedsEagerError("it gives what its padding attends to")
         self.states = [recurrent_state(self.own.layers[index]) for index in kv.layout.recurrent]
         result = self.in_chunks() if self.new >= LEAST_CHUNK and self.can_be_cut() else None
         if result is None:
@@ -92,6 +95,15 @@ class CachedCall:
             vars(self.own.layers[index]).update(state)
         kv.advance(self.own, self.new)
         return with_cache(result, MARKER, self.cache)
+
+    def shows_blind_rows(self) -> bool:
+        """A token that may see no key averages all that there are, unless PyTorch's attention gives it zeros."""
+        config = vars(self.entry.module).get("config")
+        count = self.kwargs.get("logits_to_keep")
+        is_last_only = type(count) is int and count == 1 and not self.kwargs.get("output_hidden_states")
+        if is_last_only or getattr(config, "_attn_implementation", None) == "sdpa":
+            return False
+        return not self.mask[:, -self.new :].all()
 
     def buffers_for(self, held: list[Tensor]) -> KvBuffers:
         kv = buffers_by_cache.get(self.own)
@@ -107,18 +119,22 @@ class CachedCall:
         """Only a call tells what an empty cache will hold."""
         key = tuple(map(kind_of, self.own.layers))
         if key not in self.entry.cache_layouts:
-            cache, new = copy_of(self.cache), 1 if self.can_be_cut() else self.new
+            caches, new = [], 1 if self.can_be_cut() else self.new
+
+            def fill() -> None:
+                caches.append(copy_of(self.cache))
+                self.in_eager(0, new, self.forward, caches[-1])
+
             try:
                 with self.entry.lock, substituting(self.entry.owner.weights):
-                    example = self.entry.example_of(self.forward, Job(()))
-                    dry_run(example, lambda: self.in_eager(0, new, self.forward, cache) and None)
+                    dry_run(self.entry.example_of(self.forward, Job(())), fill)
             except Exception as error:
                 if isinstance(error, NeedsEagerError):
                     self.entry.cache_layouts[key] = CacheLayout(())
                 if isinstance(error, NeedsEagerError) or is_out_of_memory(error):
                     raise
                 raise NeedsEagerError("it fails on its first token") from error
-            self.entry.cache_layouts[key] = CacheLayout.of(halves_of(cache)[0])
+            self.entry.cache_layouts[key] = CacheLayout.of(halves_of(caches[0])[0])
         layout: CacheLayout = self.entry.cache_layouts[key]
         return layout
 

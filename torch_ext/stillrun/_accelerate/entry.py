@@ -15,7 +15,7 @@ from stillrun._accelerate.job import Job
 from stillrun._accelerate.translation import draft_of
 from stillrun._capture.explorer import Fact
 from stillrun._capture.recording import Example, NewState, Refusal, take_apart
-from stillrun._capture.state import Place, write_state
+from stillrun._capture.state import Place, read_state, write_state
 from stillrun._compat.threads import without_collector
 from stillrun._support.errors import (
     DataGuardError,
@@ -86,6 +86,7 @@ class Entry:
         self.module, self.owner, self.lock = module, owner, owner.weights.lock
         self.table: dict[tuple[Hashable, Form, torch.dtype], Variants] = {}
         self.state: list[Place] = []
+        self.excused: set[Place] = set()  # What no graph can carry gets one call in eager, which may settle it.
         self.allowance, self.denials = float(ALLOWANCE), 0
         self.cache_layouts: dict[Hashable, Any] = {}  # What it fills an empty cache with, by the kinds of the layers.
 
@@ -108,6 +109,9 @@ class Entry:
     def add_state(self, places: list[Place]) -> None:
         with self.lock:
             if new := [place for place in places if place not in self.state]:
+                if not self.excused.issuperset(new):
+                    self.excused.update(new)
+                    Flat().add(read_state(self.module, new))
                 self.state, self.table = self.state + new, {}
 
     def answer(self, forward: Callable[..., Any], job: Job, places: Sequence[Place]) -> Any:
@@ -161,7 +165,7 @@ class Entry:
             failures[graph] = error.with_traceback(None)
             return None
         except Exception as error:
-            if graph.recording.written or is_out_of_memory(error):
+            if isinstance(error, NeedsEagerError) or graph.recording.written or is_out_of_memory(error):
                 raise
             raise CallError(f"its graph has failed. {cause_of(error)}") from error
 
@@ -243,13 +247,12 @@ class Entry:
         for parameter in self.module.parameters():
             if isinstance(parameter, Freed):
                 parameter.record_in(owner.weights)
-        checker = Checker(job, example, owner.weights.quantization)
+        checker = Checker(job, example, owner.weights.quantization, owner.watchers)
         name = type(self.module).__name__
         with naming_lack_of_memory(f"capture {name}"), substituting(owner.weights), without_collector():
             recording, tensors = checker.record()
-            watcher = owner.watchers.of(self.module, recording.dependencies)
             translate = partial(draft_of, recording.module, owner.root, job.settings)
-            graph = Graph(recording, tensors, watcher, owner.weights, translate)
+            graph = Graph(recording, tensors, checker.watcher, checker.snapshot, owner.weights, translate)
             try:
                 graph.executable.review(tensors, calibration)
                 checker.check(graph, tensors)

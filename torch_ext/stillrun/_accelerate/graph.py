@@ -1,6 +1,6 @@
 """One recorded graph of an accelerated module: when it holds, and how a call runs on it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -10,11 +10,19 @@ from torch import Tensor, nn
 
 from stillrun._capture.dependencies import Dependencies, Snapshot
 from stillrun._capture.recording import Recording
+from stillrun._support.errors import NeedsEagerError
 from stillrun._trees.flat import Assembler, Flat
 from stillrun._weights.executable import Build, Executable, Translate
 from stillrun._weights.weight_set import WeightSet
 
 MOST_REMEMBERED_SIZES = 1024
+
+# A recording sees none of these hold, so code that asks for one may take another path where it does.
+GRAD_MODES: dict[str, Callable[[Flat], bool]] = {
+    "is_grad_enabled": lambda _: torch.is_grad_enabled(),
+    "is_inference_mode_enabled": lambda _: torch.is_inference_mode_enabled(),
+    "requires_grad": lambda flat: any(getattr(leaf, "requires_grad", False) for leaf in flat.leaves),
+}
 
 clock = count()
 
@@ -61,17 +69,19 @@ class Graph:
         recording: Recording,
         tensors: Sequence[Tensor],
         watcher: Watcher,
+        snapshot: Snapshot,
         weights: WeightSet,
         translate: Translate,
     ) -> None:
         """`tensors` are the recording's weights."""
         self.recording, self.watcher = recording, watcher
-        snapshot, _ = watcher.current()
         self.facts = snapshot.facts
         places = {id(tensor): place for place, tensor in enumerate(snapshot.tensors)}
         self.sources = [places.get(id(tensor), tensor) for tensor in tensors]  # Some lie where no snapshot looks.
         self.executable = Executable(weights, translate, recording.shared)
         self.admitted: set[tuple[Any, ...]] = set()  # the sizes that have passed all guards
+        self.modes = [name for name in GRAD_MODES if name in recording.dependencies.own_names]
+        self.compares_objects = "is" in recording.dependencies.own_names
         self.description, self.example = "", tuple[Any, ...]()
         self.last_use = next(clock)
 
@@ -89,6 +99,11 @@ class Graph:
 
     def run(self, flat: Flat, tensors: Sequence[Tensor]) -> Any:
         """Gives the result and the new state. If a guard fails, the arguments and the module stay as they were."""
+        for name in self.modes:
+            if GRAD_MODES[name](flat):
+                raise NeedsEagerError(f"its code reads {name}, which holds")
+        if self.compares_objects and not self.watcher.current()[0].objects.keys().isdisjoint(map(id, flat.objects)):
+            raise NeedsEagerError("its code compares by identity, and it is given an object that the module holds")
         build, recording = self.executable.current(tensors), self.recording
         if not recording.guards_follow_writes:
             return self.call(build, flat, tensors)

@@ -5,7 +5,7 @@ import site
 import sys
 import sysconfig
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
@@ -14,6 +14,7 @@ ROOTS = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path
 INSTALLED = ("<frozen ", *(f"{root}/" for root in ROOTS))
 
 LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
+ENDINGS = ("LOAD_CONST", "RETURN_", "JUMP")  # What may follow a statement on its line.
 COLLECTING = ("append", "add", "extend", "update")
 
 
@@ -35,19 +36,29 @@ class Variables(NamedTuple):
     globals: frozenset[str]
     # The variables and attributes whose values it uses for more than a tally, such as `n += 1` or `log.append(x)`.
     used: frozenset[str]
+    imports: frozenset[str]
+    # Its constants that could name an attribute, and "is" if it compares two variables by identity.
+    words: frozenset[str]
 
 
 @lru_cache(maxsize=4096)
 def variables_of(code: CodeType) -> Variables:
     instructions = list(dis.get_instructions(code))
-    used = set()
+    texts = frozenset(x for x in code.co_consts if isinstance(x, str) and x.isidentifier())
+    used = set(texts) if "getattr" in code.co_names else set()
     for _, group in groupby(instructions, lambda one: one.positions and one.positions.lineno):
         line = list(group)
-        stored = {one.argval for one in line if one.opname.startswith("STORE_")}
-        is_item_stored = any(one.opname == "STORE_SUBSCR" for one in line)
+        last = next((one for one in reversed(line) if one.opname.startswith("STORE_")), line[0])
+        is_statement = all(one.opname.startswith(ENDINGS) for one in line[line.index(last) + 1 :])
+        stored = line[0].argval if last.opname == "STORE_SUBSCR" else last.argval
         loads = [one.argval for one in line if one.opname in LOADS]
         for place, name in enumerate(loads):
             is_collected = any(method in COLLECTING for method in loads[place + 1 : place + 2])
-            if not (name in stored or is_collected or (is_item_stored and line[0].argval == name)):
+            if not (is_collected or (is_statement and name == stored and last.opname.startswith("STORE_"))):
                 used.add(name)
-    return Variables(frozenset(one.argval for one in instructions if one.opname.endswith("_GLOBAL")), frozenset(used))
+    return Variables(
+        frozenset(one.argval for one in instructions if one.opname.endswith("_GLOBAL")),
+        frozenset(used),
+        frozenset(one.argval for one in instructions if one.opname == "IMPORT_NAME"),
+        texts | {"is" for a, b in pairwise(instructions) if b.opname == "IS_OP" and a.opname != "LOAD_CONST"},
+    )

@@ -1,7 +1,8 @@
 """What a recorded graph depends on, and a quick way to tell whether that still holds."""
 
 import os
-from collections import defaultdict
+import sys
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from stillrun import _C
-from stillrun._capture.code import is_users, variables_of
+from stillrun._capture.code import is_users, is_users_module, variables_of
 from stillrun._capture.explorer import Explorer, Fact, Identity
 from stillrun._capture.journal import BOOKKEEPING, REGISTRIES, Journal
 from stillrun._capture.state import Place, module_at
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Dependencies:
     attributes: frozenset[tuple[type, tuple[str, ...]]]  # of modules, by class
     globals: tuple[tuple[Identity, tuple[str, ...], bool], ...]  # each dict, its names, and whether it is the user's
     names: frozenset[str]
+    own_names: frozenset[str]
+    classes: tuple[type, ...]
     environment: frozenset[bytes]
     tallies: frozenset[str]  # The variables that it only adds to.
     state: frozenset[Place]  # The graph takes and gives these.
@@ -37,15 +42,18 @@ class Dependencies:
             variables[Identity(held), is_users(code)] |= (
                 variables_of(code).globals if is_users(code) else {*code.co_names}
             )
+            for name in filter(is_users_module, variables_of(code).imports if is_users(code) else ()):
+                if name in sys.modules:
+                    variables[Identity(vars(sys.modules[name])), True].update(code.co_names)
         ordered = sorted(variables.items(), key=lambda item: (id(item[0][0].value), item[0][1]))
         codes = [code for code, _ in journal.functions]
-        reads_environment = os.environ.__getitem__.__code__ in codes
-        texts = {x for code in codes for x in code.co_consts if isinstance(x, str) and x.isidentifier()}
         return Dependencies(
             frozenset((kind, tuple(sorted(names))) for kind, names in attributes.items()),
             tuple((held, tuple(sorted(names)), is_own) for (held, is_own), names in ordered),
             frozenset({*journal.names, *(code.co_name for code in codes)}),
-            frozenset(map(os.fsencode, texts) if reads_environment else ()),
+            frozenset(journal.own_names),
+            tuple(journal.classes),
+            frozenset(map(os.fsencode, journal.environment)),
             frozenset(journal.tallies),
             frozenset(state),
         )
@@ -59,7 +67,8 @@ class Snapshot(Explorer):
 
     def __init__(self, root: nn.Module, dependencies: Dependencies) -> None:
         super().__init__()
-        self.names, self.tallies = dependencies.names, dependencies.tallies
+        self.names, self.own_names, self.tallies = dependencies.names, dependencies.own_names, dependencies.tallies
+        self.tree = set(map(id, root.modules()))
         self.read = dict(dependencies.attributes)
         self.state = {(id(module), name) for path, name in dependencies.state for module in module_at(root, path)}
         self.classes: dict[type, Fact] = {}
@@ -70,7 +79,7 @@ class Snapshot(Explorer):
         environment = os.environb._data  # type: ignore[attr-defined]
         self.watch.add_keys(environment, dependencies.environment)
         self.facts = (
-            self.visit(root, ""),
+            self.visit((root, *dependencies.classes), ""),
             *(
                 self.variables(held.value, names) if is_own else self.library_variables(held.value, names)
                 for held, names, is_own in dependencies.globals
@@ -78,6 +87,7 @@ class Snapshot(Explorer):
             frozenset((key, environment[key]) for key in dependencies.environment if key in environment),
         )
         self.layouts = _C.WriteWatch([], self.tensors)
+        self.objects = self.seen if "is" in self.own_names else {}  # by id
         del self.seen
 
     def is_current(self) -> bool:
@@ -97,7 +107,11 @@ class Snapshot(Explorer):
         sizes = (
             None if tensor.is_nested else (tensor.shape, tensor.stride() if tensor.layout == torch.strided else None)
         )
-        return len(self.tensors), tensor.dtype, tensor.device, sizes
+        flags = [self.flag(tensor, name) for name in ("requires_grad", "grad") if name in self.own_names]
+        return len(self.tensors), tensor.dtype, tensor.device, sizes, *flags
+
+    def flag(self, tensor: Tensor, name: str) -> Fact:
+        return self.attribute(tensor, name, name) if tensor.is_leaf else None
 
     def on_module(self, module: nn.Module) -> Fact:
         kind, own = type(module), vars(module)
@@ -107,6 +121,7 @@ class Snapshot(Explorer):
             for x in (own if "__dict__" in read else read)
             if x not in BOOKKEEPING and (id(module), x) not in self.state
         ]
+        names += () if id(module) in self.tree else HOOKS  # Those within it are looked at apart.
         self.watch.add_type_of(module)
         self.watch.add_keys(own, [*names, *REGISTRIES])
         facts = [self.class_of(kind, read), *((name, self.visit(own[name], name)) for name in names if name in own)]
@@ -132,7 +147,7 @@ class Snapshot(Explorer):
             self.watch.add_dict(container)
         elif isinstance(container, list):
             self.watch.add_list(container)
-        elif not isinstance(container, frozenset):
+        if isinstance(container, OrderedDict) or not isinstance(container, dict | list | frozenset):
             items = list(container)
             self.polls.append(lambda: list(map(id, container)) != list(map(id, items)))
 

@@ -1,15 +1,27 @@
 """Walks all that a model's code can reach from a value, and describes it in facts that compare by value."""
 
+import array
 import enum
 import functools
+import gc
 import logging
 import random
 import sys
-from collections import deque
+import weakref
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator, Set
 from contextvars import ContextVar
-from threading import local
-from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from queue import SimpleQueue
+from threading import Event, local
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import torch
@@ -27,7 +39,18 @@ FUNCTIONS = (FunctionType, MethodType, functools.partial)
 OPAQUE = (enum.Enum, logging.Logger, random.Random)
 
 # What is inside these cannot be seen, or differs from thread to thread.
-HIDDEN = (Iterator, ContextVar, local, torch.jit.ScriptModule)
+HIDDEN = (
+    Iterator,
+    ContextVar,
+    local,
+    SimpleQueue,
+    array.array,
+    memoryview,
+    torch.jit.ScriptModule,
+    *weakref.ProxyTypes,
+)
+
+VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 
 
 class Identity:
@@ -47,6 +70,7 @@ class Explorer:
     """Its subclasses are told of each thing that could change."""
 
     names: Set[str]  # The attributes that code uses. Of a class or a Python module, only these count.
+    own_names: Set[str]  # Those that the user's code uses.
 
     def __init__(self) -> None:
         self.seen: dict[int, tuple[object, Fact]] = {}
@@ -82,16 +106,22 @@ class Explorer:
         numpy = sys.modules.get("numpy")
         if issubclass(kind, Tensor):
             inner = value.__tensor_flatten__()[0] if hasattr(kind, "__tensor_flatten__") else None
-            return self.on_tensor(value), inner and (kind, self.variables(value))
+            if inner:
+                return self.on_tensor(value), kind, self.variables(value)
+            tags = sorted(self.own_names & vars(value).keys())
+            return self.on_tensor(value), tags and self.variables(value, tags)
         if issubclass(kind, HIDDEN):
             self.on_hidden(value)
         elif issubclass(kind, nn.Module):
             return self.on_module(value)
         elif issubclass(kind, dict | list | deque | set | frozenset | bytearray):
-            self.on_container(value, name)
-            items = list(dict.items(value) if isinstance(value, dict) else value)
-            facts = [self.visit(item, name) for item in items]
-            return kind, frozenset(facts) if isinstance(value, Set) else tuple(facts)
+            return self.container(value, name)
+        elif issubclass(kind, VIEWS):
+            return kind, self.visit(tuple(gc.get_referents(value)), name)
+        elif issubclass(kind, weakref.ref) and not isinstance(value(), Tensor):
+            return kind, self.visit(value(), name)
+        elif issubclass(kind, Event) and "is_set" in self.own_names:
+            return self.attribute(value, "_flag", name)
         elif issubclass(kind, type | ModuleType):
             return Identity(value), self.namespace(value)
         elif numpy and issubclass(kind, numpy.ndarray | numpy.generic):
@@ -103,9 +133,16 @@ class Explorer:
             return self.function(value, name)
         elif isinstance(vars(kind).get("__wrapped__"), property):  # such as an accelerated `forward`
             return self.visit(value.__wrapped__, name)
-        elif not issubclass(kind, OPAQUE) and package_of(kind.__module__) not in ("torch", "threading"):
+        elif not is_opaque(kind):
             return self.instance(value)
         return Identity(value)
+
+    def container(self, value: Any, name: str) -> Fact:
+        self.on_container(value, name)
+        base = next((base for base in (OrderedDict, dict) if isinstance(value, base)), None)
+        facts = [self.visit(item, name) for item in list(base.items(value) if base else value)]
+        own = self.instance(value) if is_users_module(type(value).__module__) else None
+        return type(value), frozenset(facts) if isinstance(value, Set) else tuple(facts), own
 
     def function(self, value: Any, name: str) -> Fact:
         if isinstance(value, functools.partial):
@@ -155,11 +192,16 @@ class Explorer:
     def namespace(self, owner: type | ModuleType) -> Fact:
         if isinstance(owner, type):
             bases = [base for base in owner.__mro__ if is_users_module(base.__module__)]
-            return tuple(self.variables(base, sorted(self.names & vars(base).keys())) for base in bases)
-        names = sorted(self.names & vars(owner).keys())
+            return tuple(self.variables(base, sorted(self.names_in(base) | self.own_names)) for base in bases)
         if is_users_module(owner.__name__):
-            return self.variables(owner, names)
-        return self.library_variables(vars(owner), names)
+            return self.variables(owner, sorted(self.names_in(owner)))
+        return self.library_variables(vars(owner), sorted(self.names & vars(owner).keys()))
+
+    def names_in(self, owner: type | ModuleType) -> set[str]:
+        """Code that calls `getattr` may compute the name of any setting."""
+        held, takes_any = vars(owner), "getattr" in self.own_names
+        settings = (name for name, x in held.items() if type(x) in (*PLAIN, float) and not name.startswith("_"))
+        return {*(self.names & held.keys()), *(settings if takes_any else ())}
 
     def library_variables(self, variables: dict[str, Any], names: Collection[str]) -> Fact:
         """Those that a user may have replaced: functions and flags. The rest is the library's own business."""
@@ -172,6 +214,12 @@ class Explorer:
             return is_function or (package != "torch" and (type(value) in PLAIN or isinstance(value, float)))
 
         return self.variables(variables, [name for name in names if name in variables and counts(variables[name])])
+
+
+def is_opaque(kind: type) -> bool:
+    package = package_of(kind.__module__)
+    is_internal = package == "torch" and not kind.__module__.startswith("torch.distributions")
+    return issubclass(kind, OPAQUE) or package == "threading" or is_internal
 
 
 def contents_of(cell: CellType) -> Any:

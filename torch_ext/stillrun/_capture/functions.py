@@ -83,6 +83,8 @@ class Functions(TorchFunctionMode):
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         """A function of C++ is known by its operators. Usually it passes its arguments on to just one."""
         recorder = self.recorder
+        if func.__name__ == "__set__" and func.__self__.__name__ != "requires_grad":
+            self.journal.refuse(f"it assigns a tensor's {func.__self__.__name__}, which a graph cannot follow")
         before, outer = recorder.operators, recorder.is_in_function
         recorder.is_in_function = torch._C._dispatch_tls_is_dispatch_key_excluded(AUTOGRAD)  # which takes them apart
         try:

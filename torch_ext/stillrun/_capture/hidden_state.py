@@ -25,7 +25,7 @@ def refuse_hidden_state(module: nn.Module, call: Call) -> None:
     journal, module = Journal(), copy_module(module, copy_on_write)
     with suppress(Exception), torch.no_grad():
         example = Example.of(module, module.forward, plain_call, tuple(call), [])
-        dry_run(example, lambda: plain_call(module.forward, *example.arguments()), journal)
+        dry_run(example, example.run, journal)
     if journal.draws:
         raise UnsupportedError(f"stillrun: {journal.refusal}, and an export would keep one draw. Use torch.rand")
     if journal.reads_strides and depends_on_strides(module, call):

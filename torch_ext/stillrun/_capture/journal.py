@@ -1,31 +1,36 @@
 """Follows what a call reads and changes besides its arguments, and undoes the changes, for a dry run."""
 
 import logging
-import operator
+import os
 import pickle
 import random
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import replace
+from functools import partial
 from importlib import _bootstrap
+from multiprocessing.pool import Pool
+from queue import Queue
+from threading import Thread, active_count
 from types import CodeType, MethodDescriptorType
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from stillrun import _C
-from stillrun._capture.code import is_users, package_of, variables_of
+from stillrun._capture.changes import Change, Holder, assignments, items_of, put_items
+from stillrun._capture.code import is_users, is_users_module, package_of, variables_of
 from stillrun._capture.explorer import PLAIN, Explorer, Fact, contents_of
 from stillrun._compat.recording import control_flow_in_python
 from stillrun._compat.threads import patched, without_collector
 from stillrun._libraries import HOOKS_INSTALLED
 from stillrun._support.errors import NeedsEagerError
+from stillrun._trees.flat import SYMBOLIC
 from stillrun._weights.memory import storage_of
 
 T = TypeVar("T")
@@ -45,29 +50,26 @@ SKIPPED = {
 
 CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "thread_time", "now", "today")
 
-ABSENT = object()
-
-
-@dataclass(frozen=True)
-class Change:
-    """Something that the call has left otherwise than it found it."""
-
-    module: nn.Module | None  # whose attribute it is, or lies within
-    attribute: str
-    name: str  # of the variable or the attribute that holds it most nearly
-    gained: list[Any]
-    undo: Callable[[], object]
+# Code that calls these has others do its work, where no journal looks.
+HANDING_OVER = {
+    *(Thread.start.__code__, ThreadPoolExecutor.submit.__code__, Queue.put.__code__),
+    *(Pool.apply_async.__code__, Pool._map_async.__code__),  # type: ignore[attr-defined]
+}
 
 
 class Journal(Explorer):
     """It keeps each thing as it was when the call first came to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_tallies: bool = True) -> None:
         super().__init__()
+        self.keeps_tallies = keeps_tallies
         self.names: set[str] = set()
+        self.own_names: set[str] = set()
+        self.environment: set[str] = set()  # the variables that were asked for
+        self.classes: list[type] = []  # of the arguments
         self.functions: list[tuple[CodeType, dict[str, Any]]] = []
         self.attributes: dict[int, tuple[nn.Module, set[str]]] = {}  # which were read, by module
-        self.place: tuple[nn.Module | None, str] = None, ""  # where the walk has come from
+        self.place: Holder = None, ""  # where the walk has come from
         self.finders: list[Callable[[], Iterator[Change]]] = []
         self.inherited: set[tuple[type, str]] = set()  # the attributes whose values in classes have been seen
         self.namespaces: list[Any] = []
@@ -80,8 +82,10 @@ class Journal(Explorer):
         self.refusal: str | None = None
         self.draws = False  # from a generator that is not PyTorch's
         self.reads_strides = False
+        self.reads_data = False
         self.errors: list[Exception] = []  # of operators. The model may catch one.
         self.is_walking = False
+        self.has_company = active_count() > 1  # of other threads
 
     def run(self, work: Callable[[], T], generator: torch.Generator) -> T:
         """Calls `work` on a copy of the generator, and undoes all that it changed but its tallies."""
@@ -92,28 +96,44 @@ class Journal(Explorer):
                 without_collector(),  # Its callbacks and finalizers would seem to be the model's code.
                 patched(nn.Module, "__getattribute__", self.read_attribute),
                 patched(nn.Module, "__setattr__", assign, lambda module, name, _: self.note_other(module, name)),
+                patched(type(os.environ), "__getitem__", self.read_environment),
             ):
                 return _C.with_generator(generator, lambda: _C.profiled(work, self.add_function, self.add_builtin))
         finally:
             self.undo()
 
     def undo(self) -> None:
-        for change in [change for find in self.finders for change in find()]:
-            if self.is_tally(change):
+        self.has_company |= active_count() > 1
+        for change in [change for find in self.finders for change in find() if not self.is_foreign(change)]:
+            if self.keeps_tallies and self.is_tally(change):
                 self.tallies.add(change.name)
             else:
-                change.undo()
+                change.put(change.before)
                 self.changes.append(change)
         for storage, before in self.overwritten.values():
             storage.copy_(before)
         for part in (self.finders, self.overwritten, self.seen):
             part.clear()
 
+    def is_foreign(self, change: Change) -> bool:
+        """Whether another thread must have made it, since no code that ran here names the variable."""
+        may_name_any = not self.own_names.isdisjoint(("setattr", "vars", "globals", "__dict__"))
+        is_setting = all(type(value) in (*PLAIN, float) for value in change.gained)
+        is_nested = change.is_variable and change.name != change.attribute
+        return self.has_company and is_nested and is_setting and not may_name_any and change.name not in self.names
+
     def is_tally(self, change: Change) -> bool:
         """Whether it only counts or lists calls, outside the module. Like a `print`, a graph will leave that out."""
-        is_data = any(isinstance(x, Tensor | torch.SymFloat) for x in pytree.tree_leaves(change.gained))
-        if change.module is not None or is_data or not change.gained:
+        gained, lost = pytree.tree_leaves(change.gained), change.lost
+        if change.module is not None or not gained or any(map(is_data, gained)):
             return False
+        if lost:
+            if any(type(x) is not int for x in (*lost, *gained)) or sum(gained) <= sum(lost):
+                return False
+        elif self.reads_data:  # What it lists may be what it has read.
+            constants = [x for code, _ in self.functions if is_users(code) for x in code.co_consts]
+            if any(type(x) in (bool, int, float) and x not in constants for x in gained):
+                return False
         return not any(is_users(code) and change.name in variables_of(code).used for code, _ in self.functions)
 
     def refuse(self, reason: str) -> NoReturn:
@@ -136,6 +156,10 @@ class Journal(Explorer):
         if not (known and (name in known[1] or name in UNREAD)) and not self.is_walking:
             _C.unprofiled(self.add_attribute, module, name, read(module, "__dict__"))
         return read(module, name)
+
+    def read_environment(self, read: Callable[..., Any], environment: Any, name: str) -> Any:
+        self.environment.add(name)
+        return read(environment, name)
 
     def add_attribute(self, module: nn.Module, name: str, own: dict[str, Any]) -> None:
         if id(module) not in self.attributes:
@@ -164,21 +188,29 @@ class Journal(Explorer):
             if type(tensor) in (Tensor, nn.Parameter):
                 self.add_tensor(tensor)
 
+    def add_classes(self, classes: Iterable[type]) -> None:
+        self.classes = [kind for kind in dict.fromkeys(classes) if is_users_module(kind.__module__)]
+        with self.walking(None, ""):
+            self.visit(tuple(self.classes), "")
+
     def assignments(self, module: nn.Module, held: dict[str, Any], before: dict[str, Any]) -> Iterator[Change]:
-        for name, old in differences(before, held):
-            if name not in BOOKKEEPING and (id(module), name) not in self.assigned_elsewhere:
-                yield Change(module, name, name, [held.get(name)], partial(put_back, held, name, old))
+        for change in assignments((module, ""), held, before, held):
+            if change.name not in BOOKKEEPING and (id(module), change.name) not in self.assigned_elsewhere:
+                yield replace(change, attribute=change.name)
 
     def add_function(self, code: CodeType, variables: dict[str, Any]) -> bool:
         if code in SKIPPED:
             return False
         if code.co_name == "compile_wrapper" and variables.get("__name__") == "torch._dynamo.eval_frame":
             self.refuse("a part of it is under torch.compile")
+        if code in HANDING_OVER:
+            self.refuse("it hands work to another thread")
         if package_of(variables.get("__name__")) == "stillrun":
             return True
         self.functions.append((code, variables))
-        new = set(code.co_names) - self.names
-        self.names |= new
+        if is_users(code):
+            self.own_names.update(code.co_names, variables_of(code).words)
+        self.names.update(code.co_names, self.own_names if is_users(code) else ())
         if is_users(code) or "random" in code.co_names:
             with self.walking(None, ""):
                 names = variables_of(code).globals
@@ -242,44 +274,33 @@ class Journal(Explorer):
         self.namespaces.append(owner)
         return super().namespace(owner)
 
-    def watch(self, name: str, read: Callable[[], list[Any]], restore: Callable[[], object]) -> None:
+    def watch(self, name: str, where: Hashable, read: Callable[[], list[Any]], put: Callable[[Any], object]) -> None:
         place, before = self.place, read()
 
         def find() -> Iterator[Change]:
-            now, known = read(), set(map(id, before))
-            if list(map(id, now)) != list(map(id, before)):
-                yield Change(*place, name, [item for item in now if id(item) not in known] or [None], restore)
+            if list(map(id, now := read())) != list(map(id, before)):
+                yield Change(*place, name, where, before, now, put)
 
         self.finders.append(find)
 
     def on_container(self, container: Any, name: str) -> None:
-        if isinstance(container, frozenset):
-            return
-        before = dict(container) if isinstance(container, dict) else list(container)
-
-        def restore() -> None:
-            container.clear()
-            (container.update if isinstance(container, dict | set) else container.extend)(before)
-
-        self.watch(name, lambda: [*container, *(container.values() if isinstance(container, dict) else ())], restore)
+        if not isinstance(container, frozenset):
+            self.watch(name, id(container), partial(items_of, container), partial(put_items, container))
 
     def on_variables(self, owner: Any, names: Collection[str] | None) -> None:
         held = owner if type(owner) is dict else vars(owner)
-        place, before = self.place, {name: held[name] for name in (held if names is None else names) if name in held}
 
-        def find() -> Iterator[Change]:
-            now = held if names is None else {name: held[name] for name in names if name in held}
-            for name, old in differences(before, now):
-                undo = partial(put_back, owner if isinstance(owner, type) else held, name, old)
-                yield Change(*place, name, [now.get(name)], undo)
+        def read() -> dict[str, Any]:
+            return dict(held) if names is None else {name: held[name] for name in names if name in held}
 
-        self.finders.append(find)
+        place, before = self.place, read()
+        self.finders.append(lambda: assignments(place, owner if isinstance(owner, type) else held, before, read()))
 
     def on_attribute(self, owner: Any, attribute: str, name: str) -> None:
         def read() -> list[Any]:
             return [contents_of(owner) if attribute == "cell_contents" else getattr(owner, attribute, None)]
 
-        self.watch(name, read, partial(setattr, owner, attribute, *read()))
+        self.watch(name, (id(owner), attribute), read, lambda values: setattr(owner, attribute, *values))
 
     def on_array(self, array: Any, name: str) -> None:
         before = array.copy()
@@ -287,19 +308,20 @@ class Journal(Explorer):
         def find() -> Iterator[Change]:
             if array.tobytes() != before.tobytes():
                 self.refusal = self.refusal or f"it writes to the array '{name}'"
-                yield Change(None, "", name, [], partial(array.__setitem__, ..., before))
+                yield Change(None, "", name, id(array), [before], [array.copy()], lambda x: array.__setitem__(..., *x))
 
         self.finders.append(find)
 
     def on_generator(self, generator: Any) -> None:
         owner = getattr(generator, "bit_generator", generator)
-        before = owner.__getstate__() if owner is generator else owner.state
-        restore = partial(owner.set_state, before) if owner is generator else partial(setattr, owner, "state", before)
+        read = owner.__getstate__ if owner is generator else lambda: owner.state
+        put = owner.set_state if owner is generator else partial(setattr, owner, "state")
+        before = read()
 
         def find() -> Iterator[Change]:
-            if pickle.dumps(owner.__getstate__() if owner is generator else owner.state) != pickle.dumps(before):
+            if pickle.dumps(now := read()) != pickle.dumps(before):
                 self.draws, self.refusal = True, "it draws from NumPy's random"
-                yield Change(None, "", "", [], restore)
+                yield Change(None, "", "", id(owner), [before], [now], lambda states: put(*states))
 
         self.finders.append(find)
 
@@ -311,38 +333,5 @@ def assign(original: Callable[..., None], *args: Any) -> None:
     original(*args)
 
 
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """Each name that stands for another object now, with the one that it stood for."""
-    if before.keys() == now.keys() and all(map(operator.is_, before.values(), now.values())):
-        return []
-    pairs = [(name, before.get(name, ABSENT)) for name in {**before, **now}]
-    return [(name, old) for name, old in pairs if now.get(name, ABSENT) is not old]
-
-
-def put_back(owner: Any, name: str, value: Any) -> None:
-    if isinstance(owner, type):
-        delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
-    elif value is ABSENT:
-        owner.pop(name, None)
-    else:
-        owner[name] = value
-
-
-def written_by(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors that this call of an operator writes to."""
-    names, writes = arguments_of(op)
-    if not writes:
-        return []
-    given = dict(zip(names, args, strict=False)) | kwargs
-    if "running_mean" in writes and not (given.get("training") or given.get("use_input_stats")):
-        return []
-    values = [given.get(name) for name in writes]
-    return [x for value in values for x in (value if isinstance(value, list) else [value]) if isinstance(x, Tensor)]
-
-
-@cache
-def arguments_of(op: OpOverload) -> tuple[list[str], list[str]]:
-    """The names of all, and of those that it may write to. A norm's schema does not tell of its statistics."""
-    arguments = op._schema.arguments if isinstance(op, OpOverload) else []
-    hidden = ("running_mean", "running_var")
-    return [x.name for x in arguments], [x.name for x in arguments if x.is_write or x.name in hidden]
+def is_data(value: Any) -> bool:
+    return isinstance(value, Tensor) or (isinstance(value, SYMBOLIC) and getattr(value.node, "varies", True))

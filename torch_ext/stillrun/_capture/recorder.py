@@ -14,7 +14,8 @@ from torch import Tensor, fx
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from stillrun._capture.journal import Journal, written_by
+from stillrun._capture.changes import written_by
+from stillrun._capture.journal import Journal
 from stillrun._capture.numbers import Symbol, Tape, difference, fixed, symbol_of, value_of
 from stillrun._fx.spellings import SQUEEZES
 from stillrun._weights.freed import Freed

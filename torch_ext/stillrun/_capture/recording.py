@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,17 +10,18 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from stillrun._capture.dependencies import Dependencies
+from stillrun._capture.changes import written_by
+from stillrun._capture.dependencies import HOOKS, Dependencies
 from stillrun._capture.functions import Functions
-from stillrun._capture.journal import Journal, written_by
+from stillrun._capture.journal import Journal
 from stillrun._capture.numbers import fixed, value_of
-from stillrun._capture.state import Place, read_state, write_state
+from stillrun._capture.state import Place, module_at, read_state, write_state
 from stillrun._compat.dispatch import operators_through
 from stillrun._compat.padding import zeros_at_the_padding
 from stillrun._compat.recording import libraries_for_recording
 from stillrun._support.errors import NeedsEagerError, is_out_of_memory
 from stillrun._support.messages import cause_of
-from stillrun._trees.flat import Assembler, Edit, Edits, Flat, Form, Nest, leaves_of
+from stillrun._trees.flat import Assembler, Edit, Edits, Flat, Form, Nest, classes_in, leaves_of
 from stillrun._weights.memory import storage_of
 
 
@@ -76,6 +78,9 @@ class Example:
         """In containers of their own."""
         return Assembler(self.leaves).build(self.form)[0]
 
+    def run(self) -> Any:
+        return self.function(self.forward, *self.arguments())
+
 
 @dataclass(frozen=True)
 class Recording:
@@ -109,17 +114,21 @@ def record(example: Example, shows_numbers: bool) -> tuple[Recording, list[Tenso
         arguments, state = given.build(example.form)
         edits = Edits(given.objects)
         journal.read_attribute(object.__getattribute__, example.module, "forward")
+        journal.add_classes(classes_in(example.form))
         write_state(example.module, example.state, state)
         with libraries_for_recording(call_script), operators_through(recorder.run), functions:
             outcome = example.function(example.forward, *arguments), read_state(example.module, example.state)
-        flat = Flat(given.objects)
+        flat, journal.reads_data = Flat(given.objects), recorder.tape.has_data_guards
         forms = edits.add_to(flat), flat.add(outcome)
         recorder.tape.graph.output(tuple(recorder.as_nodes(flat.leaves)))
         return *forms, {storage_of(x) for x in flat.leaves if isinstance(x, Tensor)}, answer_of(outcome, journal)
 
     try:
-        with zeros_at_the_padding(example.module):
-            edits, result, viewed, answer = journal.run(work, example.generator)
+        try:
+            with zeros_at_the_padding(example.module):
+                edits, result, viewed, answer = journal.run(work, example.generator)
+        finally:
+            keep_others_changes(journal, example, example.run)
         check_changes(journal, example)
         if journal.errors:
             journal.refuse(f"it catches an operator's error, {cause_of(journal.errors[0])}")
@@ -153,7 +162,10 @@ def check_changes(journal: Journal, example: Example) -> None:
     """Of all that a call can change, a graph carries the attributes and the buffers of the module and its parts."""
     if journal.refusal:
         raise NeedsEagerError(journal.refusal)
-    paths = {id(module): path for path, module in example.module.named_modules()} if journal.changes else {}
+    paths = {id(module): path for path, module in example.module.named_modules()}
+    for key, (stranger, _) in journal.attributes.items():
+        if key not in paths and any(vars(stranger).get(name) for name in HOOKS):
+            journal.refuse(f"it calls a {type(stranger).__name__} that has a hook, which a graph would not call")
     places: dict[Place, None] = {}
     for change in journal.changes:
         module, name = change.module, change.attribute
@@ -171,7 +183,31 @@ def check_changes(journal: Journal, example: Example) -> None:
 def dry_run(example: Example, work: Callable[[], Any], journal: Journal | None = None) -> list[Any]:
     """Gives the answer of `work`, in eager, and undoes what it did to the module and to the example's tensors."""
     journal = journal or Journal()
+    try:
+        result = run_and_undo(example, work, journal)
+    finally:
+        keep_others_changes(journal, example, work)
+    if journal.refusal:
+        raise NeedsEagerError(journal.refusal)
+    return result
 
+
+def keep_others_changes(journal: Journal, example: Example, work: Callable[[], Any]) -> None:
+    """Another thread may have made some of the changes that were undone. Those that a second run lacks are its."""
+    state = {(id(module), name) for path, name in example.state for module in module_at(example.module, path)}
+    unknown = [change for change in journal.changes if (id(change.module), change.attribute) not in state]
+    if unknown and journal.has_company:
+        second = Journal(keeps_tallies=False)
+        with suppress(Exception):
+            run_and_undo(example, work, second)
+        repeated = {change.where for change in second.changes}
+        for change in unknown:
+            if change.where not in repeated:
+                change.put(change.after)
+                journal.changes.remove(change)
+
+
+def run_and_undo(example: Example, work: Callable[[], Any], journal: Journal) -> list[Any]:
     def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for tensor in written_by(op, args, kwargs):
             journal.before_write(tensor)
@@ -183,10 +219,7 @@ def dry_run(example: Example, work: Callable[[], Any], journal: Journal | None =
         return answer_of((result, read_state(example.module, example.state)), journal)
 
     journal.storages |= {storage_of(leaf) for leaf in example.leaves if isinstance(leaf, Tensor)}
-    result = journal.run(answer, example.generator)
-    if journal.refusal:
-        raise NeedsEagerError(journal.refusal)
-    return result
+    return journal.run(answer, example.generator)
 
 
 def answer_of(outcome: Any, journal: Journal) -> list[Any]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache
+from numbers import Integral
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from torch.utils import _pytree as pytree
 from stillrun._libraries.cache_formats import COUNTERS
 from stillrun._support.errors import NeedsEagerError
 
-CONSTANTS = (type(None), bool, int, str, bytes, range, type, type(...), torch.dtype, torch.device, Enum)
+CONSTANTS = (type(None), Integral, str, bytes, range, type, type(...), torch.dtype, torch.device, Enum)
 COMMONEST = {type(None), bool, str}
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
 SEQUENCES = (list, deque)
@@ -92,6 +93,8 @@ class Flat:
             return self.nest(value, counts)
         if kind not in (Tensor, nn.Parameter) or not value.is_cpu or value.layout != torch.strided or value.is_nested:
             raise NeedsEagerError("it takes, keeps or gives what is no dense tensor on the CPU")
+        if value.__dict__ and (tags := [name for name in vars(value) if name[0] != "_" and name != "persistent"]):
+            raise NeedsEagerError(f"it takes, keeps or gives a tensor with the attribute '{tags[0]}'")
         self.leaves.append(value)
         return Slot(value.dtype, value.dim())
 
@@ -102,6 +105,8 @@ class Flat:
             children = [self.add(item, counts or name in COUNTERS) for name, item in zip(keys, items, strict=True)]
         else:
             children = [self.add(item, counts) for item in items]
+            if kind in MAPPINGS and not all(type(key) is str for key in keys):
+                keys = plain(keys)
         return Nest(kind, keys, tuple(children))
 
 
@@ -144,6 +149,15 @@ class Assembler:
         contents = container if kind in SEQUENCES or kind in MAPPINGS else vars(container)
         contents.clear()
         contents.extend(items) if kind in SEQUENCES else contents.update(zip(keys, items, strict=True))
+
+
+def plain(key: Any) -> Any:
+    """A size that a recording has shown becomes an int, and the graph depends on it."""
+    if isinstance(key, tuple):
+        return getattr(type(key), "_make", type(key))([plain(part) for part in key])
+    if isinstance(key, SYMBOLIC):
+        return int(key) if isinstance(key, int) else float(key)
+    return key
 
 
 def split(container: Any) -> tuple[Any, Iterable[Any]]:
@@ -201,6 +215,15 @@ def leaves_of(value: Any) -> Iterator[Any]:
     else:
         for item in value if isinstance(value, tuple) else split(value)[1]:
             yield from leaves_of(item)
+
+
+def classes_in(form: Form) -> Iterator[type]:
+    if isinstance(form, Nest):
+        yield form.kind
+        for child in form.children:
+            yield from classes_in(child)
+    elif isinstance(form, Constant):
+        yield form.value if isinstance(form.value, type) else form.kind
 
 
 def describe(form: Form) -> str:

@@ -29,6 +29,15 @@ class Freed(Tensor):
         self.record, self.owner = record, owner
         return self
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if getattr(values, "record", None) is not self.record:
+            raise RuntimeError(f"stillrun: assigning to a parameter's data {FREED}")
+
     def record_in(self, weights: object) -> Record:
         if weights is not self.owner:
             raise RuntimeError(SHARED)
