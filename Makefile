@@ -73,7 +73,7 @@ bench: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained
 precision: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained
 	$(RUN) benchmarks.precision $(ARGS)
 
-generation: build .venv/.extra-bench .venv/.extra-generation .venv/.extra-pretrained
+generation: build .venv/.extra-bench .venv/.extra-generation .venv/.extra-peers .venv/.extra-pretrained
 	$(RUN) benchmarks.generation $(ARGS)
 
 drop-in: build .venv/.extra-bench .venv/.extra-pretrained
@@ -158,6 +158,7 @@ requirements = "$(BIN)/python" -c "import tomllib; print(*tomllib.load(open('pyp
 	@$(call requirements,['build-system']['requires']) | grep -v '^torch' | $(PIP) --quiet -r /dev/stdin
 	@touch $@
 
+.venv/.extra-generation: export CMAKE_ARGS = -DCMAKE_CXX_FLAGS=-include$(CURDIR)/benchmarks/generation/tile_config.h
 .venv/.extra-%: .venv/.tools
 	@echo "Installing the $* extra"
 	@$(call requirements,['project']['optional-dependencies']['$*']) | $(PIP) --quiet -r /dev/stdin

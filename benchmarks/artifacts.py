@@ -1,8 +1,9 @@
-"""The files that AOTInductor and ONNX Runtime run. Each takes many seconds to make, so they are kept under build/."""
+"""The files that peers run. Each takes many seconds to make, so they are kept under build/."""
 
 import hashlib
 import inspect
 from collections.abc import Callable
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -39,7 +40,7 @@ def fingerprint(model: nn.Module, args: tuple[Tensor, ...], *settings: object) -
     shapes = [(arg.dtype, arg.shape) for arg in args]
     digest = hashlib.sha256(repr([code, model, shapes, torch.__version__, settings]).encode())
     for weight in model.state_dict().values():
-        digest.update(weight.numpy().tobytes())
+        digest.update(weight.flatten().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()[:16]
 
 
@@ -51,3 +52,9 @@ def cached(name: str, write: Callable[[Path], None]) -> Path:
             write(Path(scratch, name))
             Path(scratch, name).rename(path)
     return path
+
+
+def ctranslate2_folder(name: str) -> Path:
+    """Of a model of Hugging Face, in float32. CTranslate2 rounds it as it loads."""
+    converter = import_module("ctranslate2.converters").TransformersConverter(name)
+    return cached(f"{name.replace('/', '--')}.{version('ctranslate2')}", lambda path: converter.convert(str(path)))

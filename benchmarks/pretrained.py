@@ -78,3 +78,16 @@ PRETRAINED: dict[str, Callable[[], Workload]] = {
     "detr_resnet50": lambda: image_model("facebook/detr-resnet-50", "AutoModelForObjectDetection"),
     "wav2vec2_base": lambda: speech_model("facebook/wav2vec2-base-960h"),
 }
+
+
+# The shape of Llama-3.2-1B, for a model with random weights.
+LLAMA_1B = {
+    "vocab_size": 128_256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "tie_word_embeddings": True,
+}

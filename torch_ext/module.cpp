@@ -14,6 +14,7 @@
 #include "runtime/weights/quantize.h"
 #include "torch_ext/builder.h"
 #include "torch_ext/caller.h"
+#include "torch_ext/decoding.h"
 #include "torch_ext/handle.h"
 #include "torch_ext/profile.h"
 #include "torch_ext/watch.h"
@@ -204,6 +205,7 @@ PYBIND11_MODULE(_C, module) {
   stillrun::add_engine(module);
   stillrun::add_attribute_watch(module);
   stillrun::add_write_watch(module);
+  stillrun::add_decoding(module);
   stillrun::add_profile(module);
   module.def("load_programs", stillrun::translated(stillrun::load_programs));
   module.def("save_programs", stillrun::translated(stillrun::save_programs));

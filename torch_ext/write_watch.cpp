@@ -87,6 +87,16 @@ struct WatchedTensor {
     return digest;
   }
 
+  [[gnu::always_inline]] void prefetch() const {
+    for (size_t byte = 0; byte < sizeof(c10::TensorImpl); byte += 64) {
+      __builtin_prefetch(reinterpret_cast<const char*>(tensor._unsafe_get_target()) + byte);
+    }
+    if (counter) {
+      __builtin_prefetch(counter.get());
+      __builtin_prefetch(reinterpret_cast<const char*>(storage._unsafe_get_target()) + sizeof(c10::StorageImpl) - 1);
+    }
+  }
+
   bool has_changed() const {
     const c10::TensorImpl& now = *tensor._unsafe_get_target();
     if (tensor.expired() || now.unsafe_storage().unsafeGetStorageImpl() != storage._unsafe_get_target() ||
@@ -113,7 +123,17 @@ class WriteWatch {
     std::ranges::for_each(laid_out, [&](const at::Tensor& tensor) { tensors_.emplace_back(tensor, false); });
   }
 
-  bool sees_change() const { return std::ranges::any_of(tensors_, &WatchedTensor::has_changed); }
+  /// After a call of a large model none of the tensors is in a cache, so they are fetched ahead.
+  bool sees_change() const {
+    constexpr size_t kAhead = 8;
+    for (size_t i = 0; i < tensors_.size(); ++i) {
+      tensors_[std::min(i + kAhead, tensors_.size() - 1)].prefetch();
+      if (tensors_[i].has_changed()) {
+        return true;
+      }
+    }
+    return false;
+  }
 
  private:
   std::vector<WatchedTensor> tensors_;

@@ -1,1 +1,1 @@
-"""Text generation through the library's own `generate`, beside llama.cpp."""
+"""Text generation through the library's own `generate`, beside llama.cpp and CTranslate2."""

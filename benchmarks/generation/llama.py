@@ -1,9 +1,11 @@
 """llama.cpp on the same weights, through the bindings that pip compiles for this CPU."""
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -30,28 +32,34 @@ def write_gguf(model: Any, path: Path) -> None:
     for name, weight in model.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # It rotates neighbours, and not the halves of a head.
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.detach().numpy())
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.detach().float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
+# llama.cpp configures AMX once for each thread, and would crash after another library had released the tiles there.
+own_thread = ThreadPoolExecutor(1)
+
+
 class Llama:
     """`form` is "F32", "Q8_0" or "Q4_0"."""
 
-    def __init__(self, model: Any, form: str, flash_attention: bool) -> None:
+    def __init__(self, model: Any, form: str, flash_attention: bool, rows: int, positions: int) -> None:
         self.library = library = import_module("llama_cpp")
         self.silence = library.llama_log_callback(lambda *_: None)
         library.llama_log_set(self.silence, None)
         library.llama_backend_init()
         self.path = self.file(model, form)
         options = library.llama_context_default_params()
-        options.n_ctx = options.n_batch = options.n_ubatch = 256
+        options.n_ctx = options.n_batch = rows * (positions + -positions % 256)
+        options.n_seq_max = rows
         options.n_threads = options.n_threads_batch = torch.get_num_threads()
         options.flash_attn_type = int(flash_attention)
-        loaded = library.llama_model_load_from_file(bytes(self.path), library.llama_model_default_params())
-        self.context, self.vocabulary = library.llama_init_from_model(loaded, options), model.config.vocab_size
+        self.model = library.llama_model_load_from_file(bytes(self.path), library.llama_model_default_params())
+        self.context, self.vocabulary = library.llama_init_from_model(self.model, options), model.config.vocab_size
+        self.batch = library.llama_batch_init(options.n_batch, 0, 1)
 
     def file(self, model: Any, form: str) -> Path:
         name = artifacts.fingerprint(model, (), version("llama-cpp-python"))
@@ -65,13 +73,31 @@ class Llama:
 
         return artifacts.cached(f"{name}.{form}.gguf", quantize)
 
-    def forget(self) -> None:
-        self.library.llama_memory_clear(self.library.llama_get_memory(self.context), False)
+    def crop(self, length: int) -> None:
+        self.library.llama_memory_seq_rm(self.library.llama_get_memory(self.context), -1, length, -1)
 
-    def decode(self, tokens: list[int]) -> None:
-        array = (self.library.llama_token * len(tokens))(*tokens)
-        if self.library.llama_decode(self.context, self.library.llama_batch_get_one(array, len(tokens))):
-            raise RuntimeError("llama_decode failed")
+    def decode(self, rows: list[list[int]], start: int) -> float:
+        """Gives the seconds that it took, for tokens from position `start` on."""
+        batch, count = self.batch, len(rows[0])
+        batch.n_tokens = len(rows) * count
+        for i in range(batch.n_tokens):
+            row, place = divmod(i, count)
+            batch.token[i], batch.pos[i], batch.logits[i] = rows[row][place], start + place, place == count - 1
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, row
+
+        def timed() -> float:
+            begin = perf_counter()
+            if self.library.llama_decode(self.context, batch):
+                raise RuntimeError("llama_decode failed")
+            return perf_counter() - begin
+
+        return own_thread.submit(timed).result()
 
     def logits(self) -> Tensor:
+        """After the last row."""
         return torch.tensor(self.library.llama_get_logits_ith(self.context, -1)[: self.vocabulary])
+
+    def close(self) -> None:
+        self.library.llama_batch_free(self.batch)
+        self.library.llama_free(self.context)
+        self.library.llama_model_free(self.model)

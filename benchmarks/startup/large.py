@@ -9,21 +9,11 @@ import torch
 import transformers
 
 import stillrun
+from benchmarks.pretrained import LLAMA_1B
 from benchmarks.startup.processes import forget_peak, in_fresh_process, memory
 from benchmarks.startup.waits import SMOLLM
 
 MB = 2**20
-
-LLAMA_1B = {
-    "vocab_size": 128_256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131_072,
-    "tie_word_embeddings": True,
-}
 
 
 def generate(model: Any, length: int) -> Any:

@@ -1,5 +1,6 @@
 #include <ATen/Version.h>
 #include <ATen/cpu/Utils.h>
+#include <c10/util/env.h>
 
 #include <algorithm>
 
@@ -34,9 +35,21 @@ Caches Caches::of_this_cpu() {
 
 Extensions Extensions::of_this_cpu() {
   const auto has = [](const char* flag) { return capability(flag, false).toBool(); };
-  static const Extensions extensions{has("avx_vnni"), has("avx512_vnni"), has("dot"),
-                                     has("avx512_bf16") || has("bf16")};
+  static const Extensions extensions = [&] {
+    Extensions found{has("avx_vnni"), has("avx512_vnni"), has("dot"), has("avx512_bf16") || has("bf16")};
+    found.amx = has("amx_int8") && has("amx_bf16") && found.avx512_vnni && found.bfloat16 &&
+                c10::utils::check_env("STILLRUN_AMX") != false;
+    return found;
+  }();
   return extensions;
+}
+
+Vendor vendor_of_this_cpu() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd") ? Vendor::Amd : __builtin_cpu_is("intel") ? Vendor::Intel : Vendor::Other;
+#else
+  return Vendor::Other;
+#endif
 }
 
 std::string_view name(Isa isa) {

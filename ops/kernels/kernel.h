@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -37,9 +38,15 @@ struct Extensions {
   bool avx_vnni = false, avx512_vnni = false;
   bool arm_dot = false;
   bool bfloat16 = false;  ///< That of AVX-512, or Arm's.
+  bool amx = false;       ///< For bytes and bfloat16, unless `STILLRUN_AMX` is 0.
 
   static Extensions of_this_cpu();
 };
+
+/// Where one way is quickest on the CPUs of one maker, and another on those of another.
+enum class Vendor : uint8_t { Other, Amd, Intel };
+
+Vendor vendor_of_this_cpu();
 
 /// What a kernel is made for. It uses at most `threads` threads, and fewer when there is little work.
 struct Target {
@@ -47,6 +54,7 @@ struct Target {
   int threads = 1;
   Caches caches = Caches::of_this_cpu();
   Extensions extensions = Extensions::of_this_cpu();
+  Vendor vendor = vendor_of_this_cpu();
 };
 
 /// The memory of one call. Each pointer is aligned to its element only, and nothing past an operand may be touched.
@@ -55,6 +63,9 @@ struct Operands {
   void* const* outputs = nullptr;
   std::byte* scratch = nullptr;   ///< `scratch_bytes()` of them, aligned to 64, holding anything.
   at::Tensor* headers = nullptr;  ///< Kept by the frame between calls, for the kernels that call ATen.
+
+  /// For a kernel that `skips_rows`: the only ones to compute, in rising order.
+  std::optional<std::span<const int32_t>> rows;
 };
 
 /// The forms in which a kernel wants a constant input, each aligned to 64. The first that it has takes the place of
@@ -81,6 +92,9 @@ class Kernel {
 
   /// What `explain` calls it.
   virtual std::string_view name() const = 0;
+
+  /// Whether it takes a list of the rows of its output, numbered over all axes but the columns.
+  virtual bool skips_rows() const { return false; }
 
   virtual size_t scratch_bytes() const { return 0; }
 

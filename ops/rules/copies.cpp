@@ -27,8 +27,9 @@ TensorView convert(Builder& builder, const at::Tensor& tensor, const TensorSpec&
     return builder.copied(source.expand(spec.shape), spec);
   }
   // A double may be too small for a float32 and still be true.
+  const bool rounds = source.dtype == c10::kFloat && spec.dtype == c10::kBFloat16;
   if (element_of(source.dtype) &&
-      (spec.dtype == c10::kFloat || (spec.dtype == c10::kBool && source.dtype != c10::kDouble))) {
+      (spec.dtype == c10::kFloat || rounds || (spec.dtype == c10::kBool && source.dtype != c10::kDouble))) {
     Formula formula(builder, spec.shape);
     const Formula::Value value = formula.load(source);
     return formula.store_new(spec.dtype == c10::kBool ? formula.apply("ne", {value, formula.constant(0)}) : value,

@@ -57,6 +57,7 @@ kernels::KernelPtr Attention::lower(const Step& step, Lowering& lowering) const 
                                         .hiding = step.inputs[kFlags].present() ? std::optional(hiding) : std::nullopt,
                                         .causal = causal,
                                         .blind_gives_nan = blind_gives_nan,
+                                        .may_round = may_round,
                                         .k_element = element_of(key.dtype).value(),
                                         .v_element = element_of(step.inputs[kValue].dtype).value()},
                      lowering.target);

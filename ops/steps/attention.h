@@ -24,6 +24,7 @@ struct Attention final : Work {
   kernels::Hiding hiding{};
   bool causal = false;
   bool blind_gives_nan = false;  ///< For a query that sees no key, as `softmax` does.
+  bool may_round = false;        ///< Its operands, to bfloat16.
 };
 
 }  // namespace stillrun::ops

@@ -25,7 +25,7 @@ def test_the_page_is_current(capsys):
         ("flatten", "", "planning"),
         ("tanh", "", "kernel"),
         ("sum", "1", "kernel"),
-        ("sin", "", "aten"),
+        ("tan", "", "aten"),
         ("cumsum", "1", "aten"),
         ("cumprod", "1", "aten"),
         ("nonzero", "", "fallback"),

@@ -20,6 +20,7 @@ struct Attention {
   std::optional<Hiding> hiding;  ///< Present if the flags are.
   bool causal = false;           ///< Query `i` sees keys 0 to `i`.
   bool blind_gives_nan = false;  ///< A query whose scores are all -inf gives NaN, not zeros.
+  bool may_round = false;        ///< The operands of both products, to bfloat16, where that is quicker.
   Element k_element = Element::Float, v_element = Element::Float;  ///< Either may be a half, as a cache is.
 };
 

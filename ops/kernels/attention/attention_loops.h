@@ -47,6 +47,12 @@ struct KeyRange {
   int64_t begin, end;
 };
 
+/// Rows to fetch, in bytes.
+struct RowsAhead {
+  const char* data;
+  int64_t count, stride, bytes;
+};
+
 struct AttentionLoops {
   /// Scales and masks the scores and turns them into weights, in place. The running state is rescaled to match.
   void (*weigh)(const Scores& scores, const Running& running);
@@ -57,8 +63,8 @@ struct AttentionLoops {
   /// Leaves out the vectors of keys, at both ends, that are hidden from all the queries. One vector always remains.
   KeyRange (*seen_keys)(const Masks& masks, int64_t queries, int64_t keys);
 
-  /// The products of a few queries with keys that are not packed. Meanwhile it fetches the values.
-  void (*score)(const Matrix& queries, const Matrix& keys, const Matrix& values, const Scores& scores);
+  /// The products of a few queries with keys that are not packed. With each key it fetches a row ahead.
+  void (*score)(const Matrix& queries, const Matrix& keys, const Scores& scores, const RowsAhead (&ahead)[2]);
 };
 
 }  // namespace stillrun::kernels

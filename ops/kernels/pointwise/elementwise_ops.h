@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/kernels/pointwise/simd/row_ops.h"
+#include "ops/kernels/simd/sine.h"
 
 // The table of elementwise operators, which `simd/elementwise.cpp` compiles for each instruction set. To add an
 // operator, add an entry: one that bears the name of an ATen operator takes its tensor and scalar arguments in the
@@ -69,6 +70,8 @@ constexpr OpEntry kOps[] = {
     lanewise("tanh", Float, [](Vec x) { return tanh(x); }),
     lanewise("sigmoid", Float, [](Vec x) { return sigmoid(x); }),
     lanewise("erf", Float, [](Vec x) { return erf(x); }),
+    lanewise("sin", Float, [](Vec x) { return sine<0>(x); }),
+    lanewise("cos", Float, [](Vec x) { return sine<1>(x); }),
 
     lanewise("relu", Same, [](Vec x) { return at_least(x, Vec{}); }),
     lanewise("relu6", Same, [](Vec x) { return clamp(x, 0, 6); }),

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ops/kernels/integers.h"
+#include "ops/kernels/quantized/amx.h"
 
 namespace stillrun::kernels {
 
@@ -16,8 +17,14 @@ bool can_multiply(Dot dot, Target target) {
          (dot != Dot::BFloat16 || cpu.bfloat16);
 }
 
+bool bfloat16_pays(int64_t rows, int64_t depth, Target target) {
+  // Intel's vector instruction is slower than float32, so it pays only while a product waits for memory.
+  return can_multiply(Dot::BFloat16, target) &&
+         (target.vendor != Vendor::Intel || rows < kAmxSide || amx_for(rows, depth / 2, target) != nullptr);
+}
+
 std::optional<ActivationFormat> ActivationFormat::of(const PanelLayout& layout, const Encoding& encoding,
-                                                     const float* packed, bool by_image, Target target) {
+                                                     const float* packed, bool by_image, int64_t rows, Target target) {
   const PanelParts parts(layout, encoding);
   ActivationFormat format{.by_image = by_image, .width = layout.groups * layout.inputs};
   format.group = format.width;
@@ -26,7 +33,7 @@ std::optional<ActivationFormat> ActivationFormat::of(const PanelLayout& layout, 
   if ((by_image && parts.depth > kLongestSum) || (layout.groups > 1 && parts.tap_depth != layout.inputs)) {
     return std::nullopt;
   }
-  if (encoding.format == Format::BFloat16 && can_multiply(Dot::BFloat16, target)) {
+  if (encoding.format == Format::BFloat16 && bfloat16_pays(rows, parts.depth, target)) {
     format.dot = Dot::BFloat16;
     return format;
   }

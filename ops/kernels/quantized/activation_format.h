@@ -11,6 +11,9 @@ namespace stillrun::kernels {
 /// Whether the target has both the tile and the instruction.
 bool can_multiply(Dot dot, Target target);
 
+/// Whether so many rows, of a depth in values, are quicker in bfloat16 than in float32.
+bool bfloat16_pays(int64_t rows, int64_t depth, Target target);
+
 /// They lie in a weight's panels, and compare by value.
 struct Factors : std::span<const float> {
   bool operator==(const Factors& other) const { return std::ranges::equal(*this, other); }
@@ -28,9 +31,9 @@ struct ActivationFormat {
   std::optional<std::pair<float, float>> range;  ///< Without one, each scale is chosen at run time.
   Factors factors;                               ///< One for each column, padded to a whole line, or none.
 
-  /// That which a weight asks for, whose panels must outlive it. Nothing if it is multiplied by floats.
+  /// That which a weight asks for, whose panels must outlive it. Nothing if so many rows are multiplied as floats.
   static std::optional<ActivationFormat> of(const PanelLayout& layout, const Encoding& encoding, const float* packed,
-                                            bool by_image, Target target);
+                                            bool by_image, int64_t rows, Target target);
 
   bool has_scales() const { return dot != Dot::BFloat16; }
   float top() const { return dot == Dot::SevenBits ? 127 : 255; }

@@ -19,6 +19,7 @@ class QuantizeKernel final : public Kernel {
         sample_rows_(format_.by_image ? rows_ / work.sizes[0] : 1),
         column_stride_(format_.width == 1 ? 1 : work.strides.back()),
         tasks_(task_count(target, rows_, static_cast<double>(rows_) * static_cast<double>(format_.width + 32) / 3)) {
+    parts_ = ceil_div(tasks_, rows_ / sample_rows_);
     runs_.coalesce();
     run_ = runs_.take_innermost();
     most_rows_ = column_stride_ == 1 ? rows_ : round_up(ceil_div(target.caches.l1 / 4, format_.width), kLineFloats);
@@ -27,7 +28,8 @@ class QuantizeKernel final : public Kernel {
 
   std::string_view name() const override { return "quantize"; }
   size_t scratch_bytes() const override {
-    return tasks_ * task_floats_ * sizeof(float) + clipped_samples() * sizeof(Clipping);
+    return tasks_ * task_floats_ * sizeof(float) +
+           std::max(clipped_samples() * sizeof(Clipping), measured_parts() * sizeof(Bounds));
   }
 
   void run(const Operands& operands) const override {
@@ -52,7 +54,13 @@ class QuantizeKernel final : public Kernel {
     if (format_.range) {
       std::fill_n(scales, samples, format_.fixed_scale());
     } else {
-      for_each_share(samples, [&](const Call& call, Range share) { measure(call, share, scales); });
+      auto* const bounds = reinterpret_cast<Bounds*>(operands.scratch + tasks_ * task_floats_ * sizeof(float));
+      for_each_share(samples * parts_, [&](const Call& call, Range share) { measure(call, share, bounds); });
+      for (int64_t sample = 0; sample < samples; ++sample) {
+        const std::span own(bounds + sample * parts_, parts_);
+        scales[sample] = scale_for(std::ranges::min(own, {}, &Bounds::low).low,
+                                   std::ranges::max(own, {}, &Bounds::high).high, format_.top());
+      }
     }
     const std::span clipping(reinterpret_cast<Clipping*>(operands.scratch + tasks_ * task_floats_ * sizeof(float)),
                              clipped_samples());
@@ -69,6 +77,11 @@ class QuantizeKernel final : public Kernel {
     float* scratch;
   };
 
+  struct Bounds {
+    float low = 0, high = 0;
+  };
+
+  size_t measured_parts() const { return format_.by_image && !format_.range ? rows_ / sample_rows_ * parts_ : 0; }
   size_t clipped_samples() const { return format_.may_widen() ? rows_ / sample_rows_ : 0; }
 
   /// Calls `body(run, first_row)` on evenly spaced rows, which are staged if their columns are not adjacent.
@@ -94,12 +107,12 @@ class QuantizeKernel final : public Kernel {
     }
   }
 
-  void measure(const Call& call, Range samples, QuantParams* scales) const {
-    for (int64_t sample = samples.begin; sample < samples.end; ++sample) {
-      float low = 0, high = 0;
-      for_each_run(call, {sample * sample_rows_, (sample + 1) * sample_rows_},
-                   [&](const FloatRows& run, int64_t /*row*/) { loops_.measure(run, low, high); });
-      scales[sample] = scale_for(low, high, format_.top());
+  void measure(const Call& call, Range parts, Bounds* bounds) const {
+    for (int64_t part = parts.begin; part < parts.end; ++part) {
+      Bounds own;
+      for_each_run(call, {part * sample_rows_ / parts_, (part + 1) * sample_rows_ / parts_},
+                   [&](const FloatRows& run, int64_t /*row*/) { loops_.measure(run, own.low, own.high); });
+      bounds[part] = own;
     }
   }
 
@@ -123,6 +136,7 @@ class QuantizeKernel final : public Kernel {
   int64_t rows_, sample_rows_, column_stride_;
   int64_t most_rows_, task_floats_;
   int tasks_;
+  int64_t parts_;  // Of a sample, which tasks measure apart.
 };
 
 }  // namespace

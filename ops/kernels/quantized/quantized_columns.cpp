@@ -88,13 +88,7 @@ const float* QuantizedColumns::prepare(QuantizedStrip& strip, const Operands& op
   const EpilogueOperands call(operands);
   const float* const panels = call.right + panel_index(group, first) * parts_.panel_floats;
   const int64_t channel = group * layout_.columns + first, padded = round_up(columns, kPanelColumns);
-  float* const scale = scratch;
-  float* const bias = scale + padded;
-  float* const expanded = bias + padded;
-  loops_.combine(
-      {finish_.alpha, 1 / strip.a_gain, offset_unless_null(call.scale, channel), offset_unless_null(call.bias, channel),
-       encoding_.is_integer() ? panels + parts_.scales : nullptr, parts_.panel_floats, columns},
-      scale, bias);
+  float* const expanded = scratch + 2 * padded;
   const bool expands = parts_.format == Format::Int4 && !strip.reads_nibbles;
   for (int64_t i = 0; expands && i < padded / kPanelColumns; ++i) {
     format_loops_.expand_nibbles(panels + i * parts_.panel_floats, ceil_div(parts_.depth, kNibbleBlock),
@@ -105,8 +99,6 @@ const float* QuantizedColumns::prepare(QuantizedStrip& strip, const Operands& op
   strip.b = expands ? expanded : panels;
   strip.panel_stride = expands ? expanded_floats() : parts_.panel_floats;
   strip.finish = &finish_;
-  strip.scale = scale;
-  strip.bias = bias;
   strip.groups = groups_;
   strip.sums_stride = groups_ * kLineFloats;
   strip.sums = has_zeros_ && with_sums ? static_cast<const float*>(operands.inputs[EpilogueOperands::kInputs]) +
@@ -118,6 +110,20 @@ const float* QuantizedColumns::prepare(QuantizedStrip& strip, const Operands& op
   strip.out_top = out_top_;
   strip.is_rectified = is_rectified_;
   return panels;
+}
+
+void QuantizedColumns::combine(QuantizedStrip& strip, const Operands& operands, int64_t group, int64_t first,
+                               float* scratch) const {
+  const EpilogueOperands call(operands);
+  const float* const scales = call.right + panel_index(group, first) * parts_.panel_floats + parts_.scales;
+  const int64_t channel = group * layout_.columns + first;
+  float* const bias = scratch + round_up(strip.end, kPanelColumns);
+  loops_.combine(
+      {finish_.alpha, 1 / strip.a_gain, offset_unless_null(call.scale, channel), offset_unless_null(call.bias, channel),
+       encoding_.is_integer() ? scales : nullptr, parts_.panel_floats, strip.end},
+      scratch, bias);
+  strip.scale = scratch;
+  strip.bias = bias;
 }
 
 }  // namespace stillrun::kernels

@@ -23,9 +23,12 @@ class QuantizedColumns {
   int64_t scratch_floats(int64_t columns, bool reads_nibbles) const;
 
   /// Points the strip at `columns` columns of one group of the layout, from `first` on. Gives their first panel.
-  /// Unless the strip reads nibbles, they are expanded in scratch. Its `a_gain` must be set.
+  /// Unless the strip reads nibbles, they are expanded in scratch.
   const float* prepare(QuantizedStrip& strip, const Operands& operands, int64_t group, int64_t first, int64_t columns,
                        bool with_sums, float* scratch) const;
+
+  /// Then writes the strip's `scale` and `bias` to the same scratch. Its `a_gain` must be set.
+  void combine(QuantizedStrip& strip, const Operands& operands, int64_t group, int64_t first, float* scratch) const;
 
  private:
   int64_t expanded_floats() const;

@@ -4,8 +4,9 @@
 
 #include "ops/kernels/convolution/convolution_schedule.h"
 #include "ops/kernels/convolution/methods.h"
-#include "ops/kernels/convolution/window_bands.h"
 #include "ops/kernels/loop_nest.h"
+#include "ops/kernels/quantized/amx.h"
+#include "ops/kernels/quantized/operand_rows.h"
 #include "ops/kernels/quantized/quantized_columns.h"
 
 namespace stillrun::kernels {
@@ -17,41 +18,6 @@ Convolution in_words(Convolution work, const ActivationFormat& format) {
   sizes[1] = format.row_bytes() / int64_t{sizeof(float)};
   work.window.in_strides = {sizes[2] * sizes[3] * sizes[1], 1, sizes[3] * sizes[1], sizes[1]};
   return work;
-}
-
-/// Where the rows of an operand are, and their scales if it is quantized.
-struct Rows {
-  Rows(const std::optional<ActivationFormat>& format, const PixelStrides& strides, const Dims& sizes)
-      : element_bytes(format ? format->value_bytes() : int64_t{sizeof(float)}),
-        bytes{strides.image * element_bytes, strides.y * element_bytes, strides.x * element_bytes} {
-    if (format && format->has_scales()) {
-      const int64_t groups = format->groups(), rows = sizes[0] * sizes[2] * sizes[3];
-      scales = format->by_image ? PixelStrides{1, 0, 0}
-                                : PixelStrides{sizes[2] * sizes[3] * groups, sizes[3] * groups, groups};
-      scales_offset = format->scales_offset(rows);
-      scale_count = format->scale_count(rows, sizes[0]);
-    }
-  }
-
-  template <class Float>
-  auto* first_scale(Float* data) const {
-    using Scale = std::conditional_t<std::is_const_v<Float>, const QuantParams, QuantParams>;
-    return reinterpret_cast<Scale*>(data + scales_offset / sizeof(float));
-  }
-
-  int64_t element_bytes;
-  PixelStrides bytes, scales;
-  int64_t scales_offset = 0, scale_count = 0;
-};
-
-/// Lists `count` pixels of one row of an operand, from a column on.
-template <class Float>
-void point_at_bytes(Float** pointers, int64_t count, Float* data, const Rows& rows, const Cursor& at, int64_t column) {
-  using Byte = std::conditional_t<std::is_const_v<Float>, const std::byte, std::byte>;
-  Byte* first = reinterpret_cast<Byte*>(data) + rows.bytes.offset(at.image, at.y, at.x) + column * rows.element_bytes;
-  for (int64_t i = 0; i < count; ++i) {
-    pointers[i] = reinterpret_cast<Float*>(first + i * rows.bytes.x);
-  }
 }
 
 class QuantizedGemm final : public Kernel {
@@ -73,21 +39,36 @@ class QuantizedGemm final : public Kernel {
         out_scale_(formats.out ? formats.out->fixed_scale() : QuantParams{}),
         zero_without_sums_(bias_of_bytes(formats.left.value().dot)),
         by_image_(formats.left.value().by_image),
-        reads_nibbles_(work.encoding.format == Format::Int4 && geometry_.out_pixels() <= kStreamingRows &&
+        streams_(should_stream(work.encoding, layout, target)),
+        reads_nibbles_(work.encoding.format == Format::Int4 && (streams_ || geometry_.out_pixels() <= kStreamingRows) &&
                        layout.inputs % kNibbleRun == 0),
+        group_words_(formats.left.value().groups() > 1 ? formats.left.value().group / 4 : filters_.depth()),
+        is_bfloat16_(!formats.left.value().has_scales()),
+        amx_(suits_amx(formats.left.value()) ? amx_for(geometry_.out_pixels(), filters_.depth(), target) : nullptr),
+        staged_stride_(amx_ ? round_up(filters_.depth(), kAmxSide) : 0),
+        staged_rows_(amx_ ? even_piece(bands_.most_pixels(), target.caches.l2 / 4 / staged_stride_, kAmxRows) : 0),
         block_columns_(choose_block_columns(target)),
         group_blocks_(ceil_div(filters_.outputs, block_columns_)),
-        task_floats_(bands_.scratch_floats() + columns_.scratch_floats(block_columns_, reads_nibbles_)),
+        staged_floats_(staged_rows_ * staged_stride_ + (amx_       ? kAmxRows
+                                                        : streams_ ? kTileRows
+                                                                   : 0) *
+                                                           block_columns_),
+        task_floats_(bands_.scratch_floats() + staged_floats_ +
+                     columns_.scratch_floats(block_columns_, reads_nibbles_)),
         grid_(count_tasks(target), geometry_.out_pixels(), filters_.groups * group_blocks_, block_columns_) {
-    if (const ActivationFormat& left = formats.left.value(); left.groups() > 1) {
+    if (group_words_ < filters_.depth()) {
       segments_.clear();
-      for (int64_t k = 0; k < filters_.inputs; k += left.group / 4) {
-        segments_.push_back({k, k * kPanelColumns, lesser(left.group / 4, filters_.inputs - k)});
+      for (int64_t k = 0; k < filters_.inputs; k += group_words_) {
+        segments_.push_back({k, k * kPanelColumns, lesser(group_words_, filters_.inputs - k)});
       }
     }
   }
 
-  std::string_view name() const override { return by_image_ ? "quantized_convolution" : "quantized_gemm"; }
+  std::string_view name() const override {
+    constexpr std::string_view kNames[2][2] = {{"quantized_gemm", "quantized_convolution"},
+                                               {"amx_gemm", "amx_convolution"}};
+    return kNames[amx_ != nullptr][by_image_];
+  }
   size_t scratch_bytes() const override {
     return grid_.tasks() * task_floats_ * sizeof(float) + clipped_samples() * sizeof(Clipping);
   }
@@ -121,6 +102,27 @@ class QuantizedGemm final : public Kernel {
     bool is_repeated = false;  ///< Only the samples whose scales have been widened are computed.
   };
 
+  /// The pixels of a band, from one of them on.
+  struct Walk {
+    const Band* band;
+    const float* input;
+    Cursor pixel;
+
+    Cursor in_output() const { return {band->image + pixel.image, band->y + pixel.y, band->x + pixel.x}; }
+  };
+
+  bool should_stream(const Encoding& encoding, const PanelLayout& layout, Target target) const {
+    const int64_t rows = geometry_.out_pixels();
+    return target.vendor == Vendor::Amd && rows <= kTileRows && multiply_.stream[rows] != nullptr && !by_image_ &&
+           filters_.outputs * filters_.depth() > target.caches.l1 &&
+           (encoding.format != Format::Int4 || layout.inputs % kNibbleRun == 0);
+  }
+
+  bool suits_amx(const ActivationFormat& left) const {
+    return (left.dot == Dot::Vnni || is_bfloat16_) && filters_.groups == 1 &&
+           (group_words_ == filters_.depth() || group_words_ % kAmxSide == 0);
+  }
+
   size_t clipped_samples() const { return out_format_ && out_format_->may_widen() ? out_.scale_count : 0; }
 
   Pass pass_for(std::span<const QuantParams> scales) const {
@@ -138,11 +140,17 @@ class QuantizedGemm final : public Kernel {
       return left_.scale_count == 0 ? 0 : static_cast<uint32_t>(left_.first_scale(call.left)[image].zero) * 0x01010101;
     };
     grid_.run([&](int task, Range pixels, Range blocks) {
+      const AmxScope scope(amx_);
       bands_.for_each(pixels, [&](const Band& band) {
         float* scratch = call.scratch + task * task_floats_;
         const BandInput input = bands_.input(band, call.left, scratch, padding);
+        const Walk walk{&band, input.data + input.offset};
+        scratch += bands_.scratch_floats();
+        if (amx_ != nullptr) {
+          return multiply_on_amx(operands, pass, walk, blocks, scratch);
+        }
         for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-          multiply(operands, pass, band, input.data + input.offset, block, scratch + bands_.scratch_floats());
+          streams_ ? stream(operands, pass, walk, block, scratch) : multiply(operands, pass, walk, block, scratch);
         }
       });
     });
@@ -159,64 +167,156 @@ class QuantizedGemm final : public Kernel {
 
   /// A block stays in L1 while the strips pass over it. One strip reads it once, so then each task has a few long ones.
   int64_t choose_block_columns(Target target) const {
-    constexpr int64_t kStreamedColumns = 512;
-    if (geometry_.out_pixels() <= kStreamingRows && (reads_nibbles_ || columns_.parts().format != Format::Int4)) {
+    constexpr int64_t kStreamedColumns = 512, kAmxColumns = 256;
+    if (amx_ != nullptr) {
+      const int64_t shared =
+          ceil_div(filters_.outputs, ceil_div(count_tasks(target) * kAmxRows, geometry_.out_pixels()));
+      return even_piece(filters_.outputs, std::min({kAmxColumns, target.caches.l2 / 4 / filters_.depth(), shared}),
+                        2 * kPanelColumns);
+    }
+    if (streams_ ||
+        (geometry_.out_pixels() <= kStreamingRows && (reads_nibbles_ || columns_.parts().format != Format::Int4))) {
       const int64_t tasks = count_tasks(target), blocks = round_up(ceil_div(filters_.outputs, kStreamedColumns), tasks);
-      return round_up(ceil_div(filters_.outputs, blocks), tasks == 1 ? 8 * kPanelColumns : 2 * kPanelColumns);
+      return round_up(ceil_div(filters_.outputs, blocks), (streams_ ? 1 : tasks == 1 ? 8 : 2) * kPanelColumns);
     }
     return even_piece(filters_.outputs, target.caches.l1 / 2 / filters_.depth(), loops_.width);
   }
 
-  /// Computes a block of columns for a band. Its strips share the fetching of the next block's weights.
-  void multiply(const Operands& operands, const Pass& pass, const Band& band, const float* input, int64_t block,
-                float* scratch) const {
-    const EpilogueOperands call(operands);
-    const int64_t group = block / group_blocks_, first = block % group_blocks_ * block_columns_;
-    const int64_t columns = lesser(block_columns_, filters_.outputs - first),
-                  channel = group * filters_.outputs + first;
-    QuantizedStrip strip;
+  /// Readies a strip for a block of columns, and gives their first panel.
+  const float* prepare(QuantizedStrip& strip, const Operands& operands, const Pass& pass, int64_t block,
+                       float* scratch) const {
+    const int64_t first = block % group_blocks_ * block_columns_;
     strip.reads_nibbles = reads_nibbles_;
     strip.a_gain = pass.gain;
     strip.clipping = pass.clipping;
-    strip.first_out_scale = out_.first_scale(call.out);
+    strip.first_out_scale = out_.first_scale(EpilogueOperands(operands).out);
     strip.widened_from = pass.is_repeated ? out_scale_.scale : 0;
-    const float* const panels = columns_.prepare(strip, operands, group, first, columns, pass.has_zeros, scratch);
     strip.segments = segments_.data();
-    strip.segment_count = strip.groups > 1 ? 1 : std::ssize(segments_);
+    strip.segment_count = group_words_ < filters_.depth() ? 1 : std::ssize(segments_);
     strip.addend[0] = nullptr;
-    input += group * filters_.inputs;
+    return columns_.prepare(strip, operands, block / group_blocks_, first,
+                            lesser(block_columns_, filters_.outputs - first), pass.has_zeros, scratch);
+  }
 
-    const int64_t bytes = ceil_div(columns, kPanelColumns) * columns_.parts().panel_floats * int64_t{sizeof(float)};
-    const int64_t steps = ceil_div(columns, loops_.width) * filters_.depth();
-    const bool fetches = band.pixels() > kTileRows && block + 1 < filters_.groups * group_blocks_;
-    strip.prefetch_step = !fetches ? 0 : lesser(ceil_div(bytes, ceil_div(band.pixels(), kTileRows) * steps), 64);
+  void combine(QuantizedStrip& strip, const Operands& operands, int64_t block, float* scratch) const {
+    columns_.combine(strip, operands, block / group_blocks_, block % group_blocks_ * block_columns_, scratch);
+  }
+
+  int64_t first_channel(int64_t block) const {
+    return block / group_blocks_ * filters_.outputs + block % group_blocks_ * block_columns_;
+  }
+
+  /// Points the strip at the walk's next rows. Tells whether the pass computes them.
+  bool take_rows(QuantizedStrip& strip, int64_t rows, Walk& walk, const EpilogueOperands& call, int64_t channel) const {
+    for (int64_t row = 0; row < rows;) {
+      const int64_t run = lesser(rows - row, walk.band->columns - walk.pixel.x);
+      const Cursor at = walk.in_output();
+      point(strip.a + row, run, walk.input, bands_.window_strides(), walk.pixel);
+      point(strip.a_scales + row, run, left_.first_scale(call.left), left_.scales, at);
+      point_at_bytes(strip.out + row, run, call.out, out_, at, channel);
+      if (strip.encode != nullptr) {
+        point(strip.out_scales + row, run, out_.first_scale(call.out), out_.scales, at);
+      }
+      if (call.addend != nullptr) {
+        point_at_bytes(strip.addend + row, run, call.addend, addend_, at, channel);
+        point(strip.addend_scales + row, run, addend_.first_scale(call.addend), addend_.scales, at);
+      }
+      walk.pixel.advance(run, *walk.band);
+      row += run;
+    }
+    const auto is_widened = [&](const QuantParams* scale) { return load_scale(*scale).scale > out_scale_.scale; };
+    return strip.widened_from == 0 || std::any_of(strip.out_scales, strip.out_scales + rows, is_widened);
+  }
+
+  /// Computes a block of columns for a band. Its strips share the fetching of the next block's weights.
+  void multiply(const Operands& operands, const Pass& pass, Walk walk, int64_t block, float* scratch) const {
+    const EpilogueOperands call(operands);
+    QuantizedStrip strip;
+    const float* const panels = prepare(strip, operands, pass, block, scratch);
+    combine(strip, operands, block, scratch);
+    const int64_t channel = first_channel(block), pixels = walk.band->pixels();
+    walk.input += block / group_blocks_ * filters_.inputs;
+
+    const int64_t bytes = ceil_div(strip.end, kPanelColumns) * columns_.parts().panel_floats * int64_t{sizeof(float)};
+    const int64_t steps = ceil_div(strip.end, loops_.width) * filters_.depth();
+    const bool fetches = pixels > kStreamingRows && block + 1 < filters_.groups * group_blocks_;
+    strip.prefetch_step = !fetches ? 0 : lesser(ceil_div(bytes, ceil_div(pixels, kTileRows) * steps), 64);
     auto ahead = reinterpret_cast<uintptr_t>(panels) + (!fetches ? 0 : bytes);
 
-    Cursor pixel;
-    for (int64_t left = band.pixels(); left > 0; ahead += steps * strip.prefetch_step) {
+    for (int64_t left = pixels; left > 0; ahead += steps * strip.prefetch_step) {
       const int64_t rows = strip_height(left);
-      for (int64_t row = 0; row < rows;) {
-        const int64_t run = lesser(rows - row, band.columns - pixel.x);
-        const Cursor at{band.image + pixel.image, band.y + pixel.y, band.x + pixel.x};
-        point(strip.a + row, run, input, bands_.window_strides(), pixel);
-        point(strip.a_scales + row, run, left_.first_scale(call.left), left_.scales, at);
-        point_at_bytes(strip.out + row, run, call.out, out_, at, channel);
-        if (strip.encode != nullptr) {
-          point(strip.out_scales + row, run, out_.first_scale(call.out), out_.scales, at);
-        }
-        if (call.addend != nullptr) {
-          point_at_bytes(strip.addend + row, run, call.addend, addend_, at, channel);
-          point(strip.addend_scales + row, run, addend_.first_scale(call.addend), addend_.scales, at);
-        }
-        pixel.advance(run, band);
-        row += run;
-      }
       strip.prefetch = reinterpret_cast<const void*>(ahead);  // NOLINT(performance-no-int-to-ptr)
-      const auto is_widened = [&](const QuantParams* scale) { return load_scale(*scale).scale > out_scale_.scale; };
-      if (!pass.is_repeated || std::any_of(strip.out_scales, strip.out_scales + rows, is_widened)) {
+      if (take_rows(strip, rows, walk, call, channel)) {
         multiply_.multiply[rows](strip);
       }
       left -= rows;
+    }
+  }
+
+  /// The scales lie after each panel's weights, so they are read when the stream has passed them.
+  void stream(const Operands& operands, const Pass& pass, Walk walk, int64_t block, float* scratch) const {
+    QuantizedStrip strip;
+    prepare(strip, operands, pass, block, scratch + staged_floats_);
+    if (const int64_t rows = walk.band->pixels();
+        take_rows(strip, rows, walk, EpilogueOperands(operands), first_channel(block))) {
+      strip.partial = scratch;
+      strip.partial_stride = block_columns_;
+      multiply_.stream[rows](strip, scratch);
+      combine(strip, operands, block, scratch + staged_floats_);
+      loops_.finish[rows](strip);
+    }
+  }
+
+  /// A tile's rows are evenly spaced, so the windows are first copied side by side, once for all the blocks.
+  void multiply_on_amx(const Operands& operands, const Pass& pass, Walk walk, Range blocks, float* scratch) const {
+    for (int64_t left = walk.band->pixels(); left > 0; left -= staged_rows_) {
+      const Walk start = walk;
+      const int64_t rows = lesser(left, staged_rows_);
+      for (int64_t row = 0; row < rows; ++row, walk.pixel.advance(1, *walk.band)) {
+        stage_for_amx(walk.input + bands_.window_strides().offset(walk.pixel.image, walk.pixel.y, walk.pixel.x),
+                      segments_, scratch + row * staged_stride_);
+      }
+      for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+        multiply_staged(operands, pass, start, rows, block, scratch);
+      }
+    }
+  }
+
+  void multiply_staged(const Operands& operands, const Pass& pass, Walk walk, int64_t rows, int64_t block,
+                       float* scratch) const {
+    const EpilogueOperands call(operands);
+    QuantizedStrip strip;
+    prepare(strip, operands, pass, block, scratch + staged_floats_);
+    combine(strip, operands, block, scratch + staged_floats_);
+    float* const totals = scratch + staged_rows_ * staged_stride_;
+    strip.partial_stride = block_columns_;
+    for (int64_t first = 0; first < rows; first += kAmxRows) {
+      const WordProduct product{scratch + first * staged_stride_,
+                                lesser(kAmxRows, rows - first),
+                                staged_stride_,
+                                strip.b,
+                                strip.end,
+                                strip.panel_stride,
+                                filters_.depth(),
+                                totals,
+                                block_columns_};
+      if (is_bfloat16_) {
+        amx_->multiply_bfloat16(product);
+      } else {
+        std::array<const QuantParams*, kAmxRows> scales;
+        Walk ahead = walk;
+        for (int64_t row = 0; row < product.rows; ++row, ahead.pixel.advance(1, *walk.band)) {
+          point(&scales[row], 1, left_.first_scale(call.left), left_.scales, ahead.in_output());
+        }
+        amx_->multiply_bytes(product, {group_words_, scales.data(), pass.gain, strip.sums, strip.sums_stride});
+      }
+      for (int64_t row = 0, height = 0; row < product.rows; row += height) {
+        height = strip_height(product.rows - row);
+        strip.partial = totals + row * block_columns_;
+        if (take_rows(strip, height, walk, call, first_channel(block))) {
+          loops_.finish[height](strip);
+        }
+      }
     }
   }
 
@@ -227,13 +327,17 @@ class QuantizedGemm final : public Kernel {
   QuantizedColumns columns_;
   Bands bands_;
   Segments segments_;
-  Rows left_, addend_, out_;
+  OperandRows left_, addend_, out_;
   std::optional<ActivationFormat> out_format_;
   QuantParams out_scale_;
   int32_t zero_without_sums_;
-  bool by_image_, reads_nibbles_;
+  bool by_image_, streams_, reads_nibbles_;
+  int64_t group_words_;  // That share a scale.
+  bool is_bfloat16_;
+  const AmxLoops* amx_;
+  int64_t staged_stride_, staged_rows_;
   int64_t block_columns_, group_blocks_;
-  int64_t task_floats_;
+  int64_t staged_floats_, task_floats_;
   TaskGrid grid_;
 };
 

@@ -53,7 +53,8 @@ static constexpr int32_t bias_of_bytes(Dot dot) {
   return dot == Dot::Signed ? 128 : 0;
 }
 
-/// So few rows wait for memory, which serves eight streams a third faster than one.
+/// So few rows wait for memory. Their tiles read eight panels at once, which on Intel's CPUs is a third faster than
+/// one.
 constexpr int kStreamingRows = 2;
 
 /// A `Strip` whose `a` and `b` are words of activations and of weights. Its `scale` and `bias` fill whole vectors, and
@@ -61,7 +62,8 @@ constexpr int kStreamingRows = 2;
 struct QuantizedStrip : Strip {
   /// Each group has `segment_count` segments of its own, and a scale for each row.
   int64_t groups;
-  bool reads_nibbles;  ///< `b` is Int4 as it lies, and each segment is whole runs. For at most `kStreamingRows` rows.
+  bool reads_nibbles;  ///< `b` is Int4 as it lies, and each segment is whole runs. For `stream`, or `kStreamingRows`
+                       ///< rows.
   const QuantParams* a_scales[kTileRows];
   float a_gain;  ///< A power of two by which those are multiplied, so that a sum times a huge scale stays finite.
 
@@ -107,12 +109,20 @@ struct ColumnFactors {
 struct QuantizedLoops {
   struct ByRows {
     void (*multiply[kTileRows + 1])(const QuantizedStrip& strip);
+
+    /// Reads one panel after another, which on AMD's CPUs is up to twice as fast as eight at once. It leaves the sums
+    /// in rows of `partial_stride`, for `finish`. Each group has one segment.
+    void (*stream[kTileRows + 1])(const QuantizedStrip& strip, float* sums);
+
     bool exists;  ///< Some CPUs of this instruction set have the instruction.
   };
 
   int lanes;
   int width;       ///< Of the tile of six rows, rounded up to a panel.
   ByRows dots[5];  ///< By `Dot`.
+
+  /// By the number of rows: applies the epilogue to sums that are in `partial` already.
+  void (*finish[kTileRows + 1])(const QuantizedStrip& strip);
 
   /// Writes a strip's `scale` and `bias`.
   void (*combine)(const ColumnFactors& factors, float* scale, float* bias);

@@ -260,6 +260,11 @@ STILLRUN_INLINE Vec shuffle(Vec a, Vec b) {
   }
 }
 
+template <int First>
+constexpr int every_other(int lane) {
+  return First + 2 * lane;
+}
+
 template <int Distance>
 constexpr int partner_lane(int lane) {
   return lane ^ Distance;

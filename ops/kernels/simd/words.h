@@ -87,6 +87,15 @@ STILLRUN_INLINE Words to_float16(Vec x) {
 
 /// As `load_strided`, for numbers of 16 bits.
 STILLRUN_INLINE Words load_halves(const uint16_t* from, int64_t stride, int64_t count) {
+#if defined(STILLRUN_NATIVE_AVX512)
+  if (stride == 1 && count >= kLanes) {
+    return as<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_epi16(from)));
+  }
+#elif defined(STILLRUN_NATIVE_AVX2)
+  if (stride == 1 && count >= kLanes) {
+    return as<Words>(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+  }
+#endif
   using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
   Halves x{};
   if (stride == 1 && count >= kLanes) {

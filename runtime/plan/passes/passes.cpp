@@ -21,6 +21,8 @@ void optimize(ops::Trace& trace, const Options& options, const WeightStore& weig
   if (options.linear != Linear::Blas) {  // Then no product may become part of another kernel.
     run(fuse_attention, "fuse_attention");
   }
+  run(attend_to_halves, "attend_to_halves");
+  run(fuse_rms_norm, "fuse_rms_norm");
   run(fuse_pointwise, "fuse_pointwise");
   run(read_through_joins, "read_through_joins");
   run(elide_copies, "elide_copies");

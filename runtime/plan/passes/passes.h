@@ -32,6 +32,12 @@ void accumulate_products(ops::Trace& trace);
 /// Turns product, softmax, product into attention, whose memory is linear in the length.
 void fuse_attention(ops::Trace& trace);
 
+/// Has attention read keys and values of 16 bits where they lie, and not a copy of a whole cache in float32.
+void attend_to_halves(ops::Trace& trace);
+
+/// Turns a norm that is spelled out as `x * rsqrt(mean(x * x) + epsilon)` into one pass over each row.
+void fuse_rms_norm(ops::Trace& trace);
+
 /// Joins pointwise steps that feed each other into one program.
 void fuse_pointwise(ops::Trace& trace);
 

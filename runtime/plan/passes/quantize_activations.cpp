@@ -1,3 +1,4 @@
+#include "ops/steps/attention.h"
 #include "ops/steps/contraction.h"
 #include "ops/steps/quantize.h"
 #include "runtime/plan/passes/passes.h"
@@ -45,6 +46,7 @@ class Quantizer {
         }
       }
     }
+    round_attention();
     for (int i = 0; i < std::ssize(trace_.steps); ++i) {
       if (i > 0 && uses_.region[i] != uses_.region[i - 1]) {
         known_.clear();
@@ -79,8 +81,21 @@ class Quantizer {
     if (layout) {
       const TensorView& right = step.inputs[ops::kRight];
       const Panels panels = weight->panels({right.offset, *layout, right.dtype});
-      contraction->formats.left = ActivationFormat::of(
-          *layout, panels.encoding, static_cast<const float*>(panels.bytes.data()), contraction->reads_images(), {});
+      const int64_t rows = step.outputs[0].numel() / (layout->groups * layout->columns);
+      contraction->formats.left =
+          ActivationFormat::of(*layout, panels.encoding, static_cast<const float*>(panels.bytes.data()),
+                               contraction->reads_images(), rows, {});
+    }
+  }
+
+  /// Where we round what the products read, attention may round its operands too.
+  void round_attention() {
+    const bool rounds = std::ranges::any_of(
+        trace_.steps, [](const Step& step) { return formats_of(step) && !formats_of(step)->left.value().is_own; });
+    for (const Step& step : trace_.steps) {
+      if (auto* attention = step.as<ops::Attention>()) {
+        attention->may_round = rounds;
+      }
     }
   }
 

@@ -29,8 +29,10 @@ target_compile_options(emulated_tests PRIVATE -O0)
 add_test(NAME emulated_tests COMMAND emulated_tests)
 set_tests_properties(emulated_tests PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 
+set(emulated attention/simd/bfloat16.cpp quantized/simd/amx.cpp quantized/simd/quantize.cpp quantized/simd/quantized_tile.cpp)
+list(TRANSFORM emulated PREPEND ${PROJECT_SOURCE_DIR}/ops/kernels/)
 foreach(isa Avx2 Avx512)
-  add_library(emulated_${isa} OBJECT ${PROJECT_SOURCE_DIR}/ops/kernels/quantized/simd/quantized_tile.cpp)
+  add_library(emulated_${isa} OBJECT ${emulated})
   target_include_directories(emulated_${isa} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(emulated_${isa} PRIVATE
     $<TARGET_PROPERTY:stillrun_simd_${isa},COMPILE_DEFINITIONS> STILLRUN_EMULATE_DOTS)

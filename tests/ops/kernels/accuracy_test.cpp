@@ -20,6 +20,8 @@ const Bound kBounds[] = {
     {"log1p", at::log1p, 2},
     {"tanh", at::tanh, 3},
     {"erf", at::erf, 3},
+    {"sin", at::sin, 2},
+    {"cos", at::cos, 2},
     {"sigmoid", at::sigmoid, 4, -88.7},
     {"silu", at::silu, 4, -88.7},
     {"mish", at::mish, 6, -87},

@@ -89,7 +89,9 @@ void add_attention_cases(Cases& cases) {
                                 {1, 2, 101, 150, 20, 48},
                                 {1, 1, 15, 4500, 4, 3},
                                 {1, 1, 701, 1100, 4, 17},
-                                {1, 2, 1, 700, 8, 16}}) {
+                                {1, 2, 1, 700, 8, 16},
+                                {1, 7, 1, 3000, 64, 64, 7},
+                                {2, 12, 1, 2100, 24, 20, 12}}) {
     for (const Mask mask : {Mask::None, Mask::Causal, Mask::Padding, Mask::Transposed, Mask::CausalAndSpecial,
                             Mask::Sliding, Mask::Filled}) {
       add_case(cases, work, mask, false);

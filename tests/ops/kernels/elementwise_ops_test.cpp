@@ -45,6 +45,8 @@ const std::map<std::string_view, Reference> kReferences{
     {"log", REFERENCE(x[0].log())},
     {"log2", REFERENCE(x[0].log2())},
     {"log1p", REFERENCE(x[0].log1p())},
+    {"sin", REFERENCE(x[0].sin())},
+    {"cos", REFERENCE(x[0].cos())},
     {"tanh", REFERENCE(x[0].tanh())},
     {"sigmoid", REFERENCE(x[0].sigmoid())},
     {"erf", REFERENCE(x[0].to(at::kDouble).erf())},  // On Arm, ATen's for floats is a rough fit.

@@ -4,6 +4,8 @@
 
 #include <cstring>
 
+#include "ops/kernels/attention/attention.h"
+#include "ops/kernels/quantized/amx.h"
 #include "ops/kernels/quantized/quantized_gemm.h"
 #include "tests/ops/kernels/harness.h"
 
@@ -12,16 +14,30 @@ namespace {
 
 using Inputs = Encoding::Inputs;
 
+/// With every extension, if those are emulated. One that has AMX comes without it too.
+std::vector<Target> extended_targets() {
+  std::vector<Target> all;
+  for (Target target : targets()) {
+#if defined(STILLRUN_EMULATE_DOTS)
+    target.extensions = {true, true, true, true, true};
+#endif
+    target.vendor = Vendor::Amd;
+    if (target.extensions.amx && target.isa == Isa::Avx512) {
+      all.push_back(target);
+    }
+    target.extensions.amx = false;
+    all.push_back(target);
+  }
+  return all;
+}
+
 /// Calls `check` with each way to multiply that each instruction set has here.
 template <class Check>
 void for_each_dot(std::initializer_list<Dot> dots, const Check& check) {
-  for (Target target : targets()) {
+  for (const Target& target : extended_targets()) {
     for (const Dot dot : dots) {
-#if defined(STILLRUN_EMULATE_DOTS)
-      target.extensions = {true, true, true, true};
-#endif
-      if (can_multiply(dot, target)) {
-        SCOPED_TRACE(c10::str(describe(target), ", dot ", static_cast<int>(dot)));
+      if (can_multiply(dot, target) && (!target.extensions.amx || dot == Dot::Vnni || dot == Dot::BFloat16)) {
+        SCOPED_TRACE(c10::str(describe(target), ", dot ", static_cast<int>(dot), target.extensions.amx ? ", AMX" : ""));
         check(target, dot);
       }
     }
@@ -86,7 +102,8 @@ void check_product(Target target, ActivationFormat activations, Format format, i
 #if defined(__aarch64__)
 TEST(ActivationFormat, FollowsTheFlagsThatLinuxReports) {
   const auto dot = [](const Encoding& encoding) {
-    const auto activations = ActivationFormat::of(PanelLayout::of_matrix(64, 16, 16, 1), encoding, nullptr, false, {});
+    const auto activations =
+        ActivationFormat::of(PanelLayout::of_matrix(64, 16, 16, 1), encoding, nullptr, false, 1, {});
     return activations ? std::optional(activations->dot) : std::nullopt;
   };
   for (const Format format : {Format::Int8, Format::Int4}) {
@@ -99,7 +116,7 @@ TEST(ActivationFormat, FollowsTheFlagsThatLinuxReports) {
 TEST(QuantizedGemm, IsExactOnEveryTile) {
   at::manual_seed(0);
   for_each_dot(kIntegerDots, [](Target target, Dot dot) {
-    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 19}) {
+    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 19, 71}) {
       for (const auto& [depth, group, columns] :
            {std::array{1, 1, 3}, {37, 37, 117}, {300, 128, 70}, {164, 32, 33}, {160, 128, 275}}) {
         const ActivationFormat activations{.dot = dot, .width = depth, .group = group};
@@ -107,6 +124,20 @@ TEST(QuantizedGemm, IsExactOnEveryTile) {
         if (depth % 4 == 0) {
           check_product(target, activations, Format::Int4, rows, columns, Values::Mixed, Values::Mixed);
         }
+      }
+    }
+  });
+}
+
+TEST(QuantizedGemm, IsExactInEachWayToStreamLargeWeights) {
+  at::manual_seed(0);
+  for_each_dot(kIntegerDots, [](Target target, Dot dot) {
+    for (const Vendor vendor : {Vendor::Amd, Vendor::Intel}) {
+      target.vendor = vendor;
+      for (const auto& [rows, depth, group] : {std::array{1, 160, 160}, {2, 352, 128}, {3, 149, 32}, {6, 224, 96}}) {
+        const ActivationFormat activations{.dot = dot, .width = depth, .group = group};
+        check_product(target, activations, depth % 32 == 0 ? Format::Int4 : Format::Int8, rows, 531, Values::Mixed,
+                      Values::Mixed);
       }
     }
   });
@@ -126,8 +157,11 @@ TEST(QuantizedGemm, TheLongestSumOfTheLargestValuesIsExact) {
 TEST(QuantizedConvolution, IsExactWithTheZeroOfEachImageInItsPadding) {
   at::manual_seed(0);
   for_each_dot(kIntegerDots, [](Target target, Dot dot) {
-    for (const auto& [channels, groups, size, stride, dilation, padding] :
-         {std::array<int64_t, 6>{3, 1, 7, 2, 1, 3}, {16, 2, 3, 1, 2, 2}, {21, 1, 1, 2, 1, 0}, {8, 1, 2, 1, 1, 3}}) {
+    for (const auto& [channels, groups, size, stride, dilation, padding] : {std::array<int64_t, 6>{3, 1, 7, 2, 1, 3},
+                                                                            {16, 2, 3, 1, 2, 2},
+                                                                            {21, 1, 1, 2, 1, 0},
+                                                                            {8, 1, 2, 1, 1, 3},
+                                                                            {21, 1, 3, 1, 2, 1}}) {
       const ActivationFormat activations{.dot = dot, .by_image = true, .width = channels, .group = channels};
       const auto top = static_cast<int64_t>(activations.top());
       const at::Tensor bytes = integers(Values::Mixed, {3, 9, 11, channels}, 0, top);
@@ -166,7 +200,8 @@ at::Tensor quantized(const at::Tensor& floats, const ActivationFormat& activatio
 TEST(QuantizedGemm, RoundsBothOperandsToBFloat16) {
   at::manual_seed(0);
   for_each_dot({Dot::BFloat16}, [](Target target, Dot dot) {
-    for (const auto& [rows, depth, columns] : {std::array<int64_t, 3>{1, 1, 3}, {7, 37, 117}, {23, 64, 70}}) {
+    for (const auto& [rows, depth, columns] :
+         {std::array<int64_t, 3>{1, 1, 3}, {7, 37, 117}, {23, 64, 70}, {50, 77, 35}, {1, 131, 300}, {5, 200, 201}}) {
       const ActivationFormat activations{.dot = dot, .width = depth, .group = depth};
       const at::Tensor left = at::randn({rows, depth}), weight = at::randn({depth, columns});
       const at::Tensor expected = left.to(at::kBFloat16).to(at::kFloat).mm(weight.to(at::kBFloat16).to(at::kFloat));
@@ -176,6 +211,86 @@ TEST(QuantizedGemm, RoundsBothOperandsToBFloat16) {
                         expected));
     }
   });
+}
+
+TEST(Attention, RoundsItsOperandsToBFloat16) {
+  at::manual_seed(0);
+  for_each_dot({Dot::BFloat16}, [](Target target, Dot /*dot*/) {
+    for (const auto& [queries, keys, depth] : {std::array<int64_t, 3>{48, 49, 32}, {77, 601, 41}}) {
+      const at::Tensor q = guarded(at::randn({1, 2, queries, depth})), k = guarded(at::randn({1, 1, keys, depth}));
+      const at::Tensor v = guarded(at::randn({1, 1, keys, depth}).to(at::kBFloat16)), out = guarded(q);
+      const at::Tensor flags = guarded((at::arange(keys) - 7 * at::arange(queries).unsqueeze(1) % keys).abs().lt(40));
+      const KernelPtr kernel = make_kernel(Attention{.batch = 1,
+                                                     .heads = 2,
+                                                     .queries = queries,
+                                                     .keys = keys,
+                                                     .depth = depth,
+                                                     .value_depth = depth,
+                                                     .heads_per_key = 2,
+                                                     .q_strides = dims(q.strides()),
+                                                     .k_strides = dims(k.strides()),
+                                                     .v_strides = dims(v.strides()),
+                                                     .flag_strides = {0, 0, keys, 1},
+                                                     .out_strides = dims(out.strides()),
+                                                     .scale = 0.2F,
+                                                     .hiding = Hiding{false, -INFINITY},
+                                                     .may_round = true,
+                                                     .v_element = Element::BFloat16},
+                                           target);
+      EXPECT_EQ(kernel->name(), target.extensions.amx ? "amx_attention" : "bfloat16_attention");
+      Call(kernel, {q, k, v, {}, flags}, {out}).run();
+      const auto rounded = [](const at::Tensor& x) { return x.to(at::kBFloat16).to(at::kFloat); };
+      const at::Tensor scores = (rounded(q).matmul(rounded(k).mT()) * 0.2).masked_fill(flags.logical_not(), -INFINITY);
+      EXPECT_TRUE(close(out, scores.softmax(-1).matmul(rounded(v)), 4e-3)) << keys << " keys";
+    }
+  });
+}
+
+TEST(Amx, TakesManyRowsAndGivesTheVectorsBitsThroughAWholeEpilogue) {
+  at::manual_seed(0);
+  for_each_dot({Dot::Vnni}, [](Target target, Dot dot) {
+    constexpr int64_t kDepth = 200, kColumns = 90;
+    const ActivationFormat activations{.dot = dot, .width = kDepth, .group = 64};
+    for (const int64_t rows : {15, 16, 45}) {
+      const at::Tensor bytes = quantized(at::randn({rows, kDepth}), activations, target);
+      const at::Tensor weight = at::randn({kDepth, kColumns}), bias = at::randn({kColumns});
+      const at::Tensor addend = at::randn({rows, kColumns});
+      const Epilogue epilogue{0.5, true, 2, {kColumns, 1}, {&elementwise_op("gelu")}};
+      const Gemm work{{rows, kColumns}, kDepth, {kDepth, 1}, {kColumns, 1},
+                      {kColumns, 1},    true,   epilogue,    {Format::Int8, Inputs::Quantized}};
+      const auto result = [&](Target on) {
+        const KernelPtr kernel = make_quantized_kernel(work, {activations}, on);
+        EXPECT_EQ(kernel->name(), on.extensions.amx && rows >= 16 ? "amx_gemm" : "quantized_gemm");
+        at::Tensor out = guarded(addend);
+        Call(kernel, {bytes, weight, {}, guarded(bias), guarded(addend)}, {out}).run();
+        return out;
+      };
+      Target vectors = target;
+      vectors.extensions.amx = false;
+      EXPECT_TRUE(result(target).equal(result(vectors))) << rows << " rows";
+    }
+  });
+}
+
+TEST(Amx, IsRefusedIfItDiffersFromVectors) {
+  for (const Target& target : extended_targets()) {
+    if (const AmxLoops* amx = amx_for(16, 16, target)) {
+      AmxLoops broken = *amx;
+      broken.multiply_bfloat16 = [](const WordProduct& /*product*/) {};
+      EXPECT_TRUE(agrees_with_vectors(*amx));
+      EXPECT_FALSE(agrees_with_vectors(broken));
+    }
+  }
+}
+
+TEST(ActivationFormat, RoundsToBFloat16OnlyWhereThatIsQuicker) {
+  for (Target target : extended_targets()) {
+    const bool can = can_multiply(Dot::BFloat16, target);
+    EXPECT_EQ(bfloat16_pays(64, 256, target), can);
+    target.vendor = Vendor::Intel;
+    EXPECT_EQ(bfloat16_pays(4, 256, target), can);
+    EXPECT_EQ(bfloat16_pays(64, 256, target), target.extensions.amx);
+  }
 }
 
 TEST(Quantize, ValuesLieWithinHalfAStepAndOnlyTheSampleWithNanIsSpoilt) {

@@ -58,9 +58,12 @@ def install(accelerator: Accelerator) -> None:
             other.remove()
         Forward(accelerator, module).install()
     if libraries.comes_from(root, "transformers", "GenerationMixin"):
-        from stillrun._compat.sampling import Processors  # here, since it imports transformers
+        from stillrun._accelerate.beams import reorder_cache  # here, since they import transformers
+        from stillrun._compat.sampling import Processors
 
         vars(root)[libraries.PROCESSORS] = Processors(root)
+        if not hasattr(root, libraries.REORDER) and libraries.takes_dynamic_cache(root):
+            vars(root)[libraries.REORDER] = reorder_cache
     if not accelerator.choices.keep_eager:
         root.requires_grad_(False)
         root.register_state_dict_pre_hook(refuse_state_dict)
@@ -70,7 +73,9 @@ def uninstall(accelerator: Accelerator) -> None:
     for module in accelerator.root.modules():
         if (forward := Forward.of(module)) and forward.accelerator is accelerator:
             forward.remove()
-    vars(accelerator.root).pop(libraries.PROCESSORS, None)
+    for name in (libraries.PROCESSORS, libraries.REORDER):
+        if getattr(vars(accelerator.root).get(name), "__module__", "").startswith("stillrun."):
+            del vars(accelerator.root)[name]
 
 
 def status(obj: object, /) -> Status:

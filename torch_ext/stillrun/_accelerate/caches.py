@@ -13,11 +13,16 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
+from stillrun import _C
+from stillrun._accelerate.modes import ModeError
 from stillrun._compat.cache_pickles import pickle_views_alone
 from stillrun._support.errors import NeedsEagerError
 
 # A capacity is a power of two and a little, so that it is no size of a model, and a graph's uses of it can be found.
 LEAST_CAPACITY, SURPLUS = 256, 16
+
+# The references to a view that nobody else holds: its layer's, that of its buffers, and that of the list of the call.
+HOLDERS = 3
 
 # The kinds of layer that are known. Each has keys, a recurrent or convolutional state, both or neither.
 KINDS = (
@@ -70,6 +75,14 @@ class CacheLayout:
 
         return layout_of(tuple(map(describe, cache.layers)))
 
+    def in_halves(self) -> "CacheLayout":
+        """With bfloat16 for float32. It has the same range, so nothing overflows."""
+
+        def narrowed(form: Form) -> Form:
+            return form._replace(dtype=torch.bfloat16) if form.dtype == torch.float32 else form
+
+        return layout_of(tuple(layer._replace(forms=tuple(map(narrowed, layer.forms))) for layer in self.layers))
+
     def parts(self, buffers: Any) -> list[Tensor]:
         """The keys and the values of each filled layer in turn."""
         rows = [buffer.unbind(0) for buffer in buffers]
@@ -83,6 +96,16 @@ def kind_of(layer: Any) -> tuple[type, int]:
     if type(layer).__name__ not in KINDS or type(layer).__module__ != cache_utils.__name__:
         raise NeedsEagerError(f"its cache has a {type(layer).__name__}")
     return type(layer), getattr(layer, "sliding_window", 0)
+
+
+def halves_of(cache: Any) -> tuple[Any, Any]:
+    """Its own keys, and those of an encoder or None."""
+    is_pair = type(cache) is cache_utils.EncoderDecoderCache
+    halves = [cache.self_attention_cache, cache.cross_attention_cache] if is_pair else [cache]
+    for half in halves:
+        if type(half) is not cache_utils.DynamicCache or half.offloading:
+            raise ModeError(f"its cache is a {type(half).__name__}, and not a plain DynamicCache")
+    return halves[0], halves[1] if is_pair else None
 
 
 def is_filled(layer: Any) -> bool:
@@ -101,6 +124,7 @@ class KvBuffers:
         self.buffers: list[Tensor] = []
         self.views: list[Tensor] = []
         self.length = self.capacity = 0
+        self.common: Tensor | None = None  # For each two rows, how many positions are known to be the same in both.
 
     def are_viewed_by(self, held: list[Tensor]) -> bool:
         return len(held) == len(self.views) > 0 and all(map(operator.is_, held, self.views))
@@ -112,7 +136,7 @@ class KvBuffers:
             lengths = {cache.layers[index].get_seq_length() for index in self.layout.filled} if held else {0}
             if len(lengths) > 1:
                 raise NeedsEagerError("the layers of its cache differ in length")
-            self.length, self.views = lengths.pop(), []
+            self.length, self.views, self.common = lengths.pop(), [], None
         if self.length and held[0].shape[0] != batch:
             raise NeedsEagerError("its cache is for another batch")
         # A full buffer would let a graph take the queries and the keys to be equally many.
@@ -120,6 +144,7 @@ class KvBuffers:
         fits = self.capacity >= capacity and self.buffers[0].shape[1] == batch
         if is_current and fits:
             return
+        self.views = []
         with torch.inference_mode(False), torch.no_grad():
             if not (fits and self.is_private(held) and self.are_in_place(held)):
                 self.capacity = capacity
@@ -145,6 +170,22 @@ class KvBuffers:
             if any(old.untyped_storage() is storage for storage in storages)
         )
 
+    def reorder(self, held: list[Tensor], order: Tensor) -> bool:
+        """Gives row `i` what row `order[i]` has, in place. Beams share a past, so little moves. False if it cannot."""
+        rows = len(order)
+        if self.layout.recurrent or not (self.are_viewed_by(held) and len(held[0]) == rows and self.is_private(held)):
+            return False
+        if not _C.are_unshared(held, HOLDERS):
+            return False
+        common = torch.zeros(rows, rows, dtype=torch.long) if self.common is None else self.common
+        common = common.clone().fill_diagonal_(self.length)
+        start = int(common[torch.arange(rows), order].min())
+        for buffer in self.buffers:
+            recent = buffer[:, :, :, start : self.length]
+            recent.copy_(recent.index_select(1, order))
+        self.common = common[order][:, order]
+        return True
+
     def visible(self, new: int) -> tuple[list[Tensor], list[Tensor | None]]:
         """What a call of so many tokens may see of each buffer, and for a window the position where that starts.
 
@@ -158,13 +199,13 @@ class KvBuffers:
             for start, form in zip(starts, self.layout.forms, strict=True)
         ]
         views = [x[:, :, :, start:end] for x, start, end in zip(self.buffers, starts, ends, strict=True)]
-        return views, [
-            torch.tensor(x) if form.window else None for x, form in zip(starts, self.layout.forms, strict=True)
-        ]
+        return views, [_C.number(x) if form.window else None for x, form in zip(starts, self.layout.forms, strict=True)]
 
     def advance(self, cache: Any, new: int) -> None:
         """After a graph has written so many positions."""
         before, self.length = self.length, self.length + new
+        if self.views and not self.layout.has_windows and _C.are_unshared(self.views, HOLDERS):
+            return _C.lengthen(self.views, 2, self.length)
         with torch._C._AutoDispatchBelowADInplaceOrView():  # Autograd's record of a view costs more than the view.
             self.views = self.layout.parts([buffer.narrow(3, 0, self.length) for buffer in self.buffers])
         while len(cache.layers) < len(self.layout.layers):

@@ -65,7 +65,7 @@ class Checker:
     def record_once(self, shows_numbers: bool) -> tuple[Recording, list[Tensor]]:
         recording, tensors, answer = record(self.example, shows_numbers)
         self.is_eager_rounded = self.quantization.precision != "float32" and any(isinstance(x, Freed) for x in tensors)
-        has_halves = any(is_half(x) for x in (*tensors, *answer))
+        has_halves = any(is_half(x) for x in (*tensors, *answer, *self.job.scratch))
         self.precision = (
             self.quantization.precision if self.is_eager_rounded else "bfloat16" if has_halves else "float32"
         )

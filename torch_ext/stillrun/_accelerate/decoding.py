@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from transformers import cache_utils
 
-from stillrun._accelerate.caches import CacheLayout, KvBuffers, buffers_by_cache, held_by, kind_of
+from stillrun import _C
+from stillrun._accelerate.beams import with_shared_encoder
+from stillrun._accelerate.caches import CacheLayout, KvBuffers, buffers_by_cache, halves_of, held_by, kind_of
 from stillrun._accelerate.chunks import LEAST_CHUNK, bounds_of, joined, unlike_any
 from stillrun._accelerate.entry import Entry
 from stillrun._accelerate.freeing import substituting
@@ -32,14 +32,18 @@ def run_with_cache(
     entry: Entry, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], keyword: str
 ) -> Any:
     """On buffers of fixed capacity if the model allows, or else on the cache itself, with a plan for each length."""
-    own, _ = halves_of(kwargs[keyword])
+    own, cross = halves_of(kwargs[keyword])
     wants_attentions = kwargs.get(
         "output_attentions", getattr(vars(entry.module).get("config"), "output_attentions", 0)
     )
     has_keys = own.layer_class_to_replicate or any(hasattr(layer, "update") for layer in own.layers)
+
+    def run(given: dict[str, Any]) -> Any:
+        return CachedCall(entry, forward, args, given, keyword).run()
+
     try:
         if has_keys and not wants_attentions:
-            return CachedCall(entry, forward, args, kwargs, keyword).run()
+            return run(kwargs) if cross is None or args else with_shared_encoder(run, kwargs, own, cross)
     except OtherLayout:  # The next call finds the new one.
         entry.cache_layouts.clear()
     except ModeError:
@@ -66,6 +70,9 @@ class CachedCall:
             raise NeedsEagerError("its tokens are not given by keyword")
         self.batch, self.new = tokens.shape[:2]
         self.args = args
+        self.is_fused = getattr(vars(entry.module).get("config"), "_attn_implementation", None) == "sdpa"
+        # Other attention than PyTorch's own would need a copy of all the keys in float32, at each step.
+        self.rounds = self.is_fused and entry.owner.weights.quantization.precision != "float32"
         self.mask: Any = kwargs.get(self.mask_name)
         self.kwargs = {name: value for name, value in sorted(kwargs.items()) if name not in (keyword, self.mask_name)}
         # Assisted decoding asks for the logits of a few tokens, and for another number of them each time.
@@ -79,9 +86,7 @@ class CachedCall:
         self.kv = kv = self.buffers_for(held)
         # A recurrent layer takes the end of the mask for that of the new tokens, so there is room for a copy.
         kv.prepare(self.own, held, self.batch, self.new * (2 if kv.layout.recurrent else 1))
-        if self.mask is None:
-            self.mask = torch.ones(self.batch, kv.length + self.new, dtype=torch.long)
-        elif not isinstance(self.mask, Tensor) or self.mask.shape != (self.batch, kv.length + self.new):
+        if self.mask is not None and getattr(self.mask, "shape", None) != (self.batch, kv.length + self.new):
             raise NeedsEagerError("its mask is not one row for each sample")
         if self.new > 1 and self.shows_blind_rows():
             raise NeedsEagerError("it gives what its padding attends to")
@@ -98,10 +103,9 @@ class CachedCall:
 
     def shows_blind_rows(self) -> bool:
         """A token that may see no key averages all that there are, unless PyTorch's attention gives it zeros."""
-        config = vars(self.entry.module).get("config")
         count = self.kwargs.get("logits_to_keep")
         is_last_only = type(count) is int and count == 1 and not self.kwargs.get("output_hidden_states")
-        if is_last_only or getattr(config, "_attn_implementation", None) == "sdpa":
+        if is_last_only or self.is_fused or self.mask is None:
             return False
         return not self.mask[:, -self.new :].all()
 
@@ -111,6 +115,7 @@ class CachedCall:
             layout = CacheLayout.of(self.own) if held else self.layout_when_filled()
             if not layout.filled:
                 raise NeedsEagerError("it leaves its cache empty")
+            layout = layout.in_halves() if self.rounds else layout
             if kv is None or kv.layout is not layout:
                 kv = buffers_by_cache[self.own] = KvBuffers(layout)
         return kv
@@ -163,24 +168,24 @@ class CachedCall:
         return self.mask if stop == self.new or self.mask is None else self.mask[:, : stop - self.new]
 
     def job(self, start: int, stop: int, is_chunk: bool = False) -> Job:
-        kv, (args, kwargs), mask = self.kv, self.part(start, stop), self.mask_until(stop).long()
-        padded = F.pad(mask, (0, kv.capacity - mask.shape[1]))  # So its size tells nothing of the position.
+        kv, (args, kwargs), end = self.kv, self.part(start, stop), self.kv.length + stop
+        padded = _C.padded_mask(self.mask, self.batch, end, kv.capacity)  # So its size tells nothing of the position.
         if kv.layout.recurrent:
-            padded[:, start - stop :] = mask[:, start - stop :]
+            padded[:, start - stop :] = padded[:, end + start - stop : end]
         buffers, starts = kv.visible(self.new)
         crossed = None if self.cross is None else (self.cross, self.cache.is_updated)
         return Job(
             (
                 args,
                 kwargs | {self.mask_name: padded},
-                torch.tensor(kv.length + start),
+                _C.number(kv.length + start),
                 tuple(buffers),
                 tuple(starts),
                 tuple(self.states),
                 crossed,
             ),
-            BufferedCall(self.keyword, kv.layout),
-            (self.keyword, kv.layout, is_chunk, stop - start == 1),
+            BufferedCall(self.keyword, kv.layout, self.rounds),
+            (self.keyword, kv.layout, self.rounds, is_chunk, stop - start == 1),
             buffers,
             self.in_halves if is_chunk else lambda forward: self.in_eager(start, stop, forward, copy_of(self.cache)),
             partial(self.vet, is_chunk),
@@ -205,7 +210,7 @@ class CachedCall:
         short = copy.copy(self)
         short.new = unlike_any(sizes, self.new)
         short.args, short.kwargs = self.part(self.new - short.new, self.new)
-        short.mask = torch.ones(self.batch, self.kv.length + short.new, dtype=torch.long)
+        short.mask = None
         return short
 
     def miniature(self, is_chunk: bool = False) -> Job:
@@ -233,16 +238,6 @@ class CachedCall:
             raise NeedsEagerError("it keeps state")
         if is_chunk:
             check_token_wise(recording.module.graph, self.new)
-
-
-def halves_of(cache: Any) -> tuple[Any, Any]:
-    """Its own keys, and those of an encoder or None."""
-    is_pair = type(cache) is cache_utils.EncoderDecoderCache
-    halves = [cache.self_attention_cache, cache.cross_attention_cache] if is_pair else [cache]
-    for half in halves:
-        if type(half) is not cache_utils.DynamicCache or half.offloading:
-            raise ModeError(f"its cache is a {type(half).__name__}, and not a plain DynamicCache")
-    return halves[0], halves[1] if is_pair else None
 
 
 def copy_of(cache: Any) -> Any:

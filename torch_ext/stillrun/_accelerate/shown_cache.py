@@ -20,6 +20,8 @@ from stillrun._support.errors import NeedsEagerError
 # Holds the place of the cache in a graph's result.
 MARKER = ...
 
+NO_START = 0  # Of a buffer that has no window.
+
 # What a layer keeps for its keys. The rest is its recurrent or convolutional state.
 FOR_KEYS = ("keys", "values", "is_initialized", "sliding_window", "cumulative_length", "_sliding_window_tensor")
 
@@ -32,6 +34,7 @@ class BufferedKeys:
     """Mixed into a kind of layer, it writes each key to its position in a buffer."""
 
     is_compileable = True  # So the library never leaves the mask out.
+    rounds = False  # float32 to bfloat16
 
     @property
     def is_initialized(self) -> bool:
@@ -47,14 +50,22 @@ class BufferedKeys:
         self.length, self.start, self.places, self.updates = length, start, places, 0
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        given = key_states.dtype, value_states.dtype
+        if self.rounds:
+            key_states, value_states = (
+                x.bfloat16() if x.dtype == torch.float32 else x for x in (key_states, value_states)
+            )
         for new, buffer in zip((key_states, value_states), self.buffers, strict=True):
             if list(map(value_of, Form.of(new, 0))) != list(map(value_of, Form.of(buffer, 0))):
                 raise OtherLayout
         if (key := id(self.start)) not in self.places:
-            self.places[key] = torch.arange(key_states.shape[2]) + (self.length - self.start)
+            self.places[key] = torch.arange(key_states.shape[2]) + (
+                self.length if self.start is NO_START else self.length - self.start
+            )
         places = self.places[key]
         self.length, self.updates = self.length + key_states.shape[2], self.updates + 1
-        return self.keys.index_copy_(2, places, key_states), self.values.index_copy_(2, places, value_states)
+        keys, values = self.keys.index_copy_(2, places, key_states), self.values.index_copy_(2, places, value_states)
+        return (keys.to(given[0]), values.to(given[1])) if self.rounds else (keys, values)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.keys.shape[2], self.start
@@ -79,8 +90,8 @@ def recurrent_state(layer: Any) -> dict[str, Any]:
 class BufferedCall:
     """The function that is recorded for a call with a cache."""
 
-    def __init__(self, keyword: str, layout: CacheLayout) -> None:
-        self.keyword, self.layout = keyword, layout
+    def __init__(self, keyword: str, layout: CacheLayout, rounds: bool) -> None:
+        self.keyword, self.layout, self.rounds = keyword, layout, rounds
 
     def __call__(
         self,
@@ -94,7 +105,7 @@ class BufferedCall:
         crossed: Any,
     ) -> Any:
         """`states` are those of the recurrent layers. `crossed` has the encoder's keys, and which are there."""
-        cache = own = self.cache_of(length.item(), buffers, [0 if x is None else x.item() for x in starts])
+        cache = own = self.cache_of(length.item(), buffers, [NO_START if x is None else x.item() for x in starts])
         for index, state in zip(self.layout.recurrent, states, strict=True):
             vars(own.layers[index]).update(state)
         if crossed:
@@ -114,7 +125,7 @@ class BufferedCall:
         for kind, window, forms in self.layout.layers:
             layer = (buffered(kind) if forms else kind)(**{"sliding_window": window} if window else {})
             if forms:
-                pair = next(parts), next(parts)
+                pair, layer.rounds = (next(parts), next(parts)), self.rounds
                 layer.show([buffers[buffer][row] for buffer, row in pair], length, starts[pair[0][0]], places)
             cache.layers.append(layer)
         return cache

@@ -147,7 +147,8 @@ class Snapshot(Explorer):
             self.watch.add_dict(container)
         elif isinstance(container, list):
             self.watch.add_list(container)
-        if isinstance(container, OrderedDict) or not isinstance(container, dict | list | frozenset):
+        may_be_reordered = type(container) is OrderedDict and len(container) > 1
+        if may_be_reordered or not isinstance(container, dict | list | frozenset):
             items = list(container)
             self.polls.append(lambda: list(map(id, container)) != list(map(id, items)))
 

@@ -12,6 +12,7 @@ from torch import nn
 from stillrun._support.call import Call
 
 PROCESSORS = "_get_logits_processor"
+REORDER = "_reorder_cache"
 HOOKS_INSTALLED = "_output_capturing_hooks_installed"  # transformers adds those hooks when it first needs them.
 CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 
@@ -61,6 +62,10 @@ def is_encoder_decoder(module: nn.Module) -> bool:
     return comes_from(module, "transformers") and bool(
         getattr(getattr(module, "config", None), "is_encoder_decoder", 0)
     )
+
+
+def takes_dynamic_cache(model: Any) -> bool:
+    return bool(model._supports_default_dynamic_cache())
 
 
 def entry_points(root: Any) -> list[nn.Module]:

@@ -103,11 +103,6 @@ KeyRange seen_keys(const Masks& masks, int64_t queries, int64_t keys) {
   return {first, lesser(last + kLanes, keys)};
 }
 
-template <int First>
-constexpr int every_other(int lane) {
-  return First + 2 * lane;
-}
-
 /// Lane `i` is the sum of the lanes of `x[i]`.
 template <int Count = kLanes>
 STILLRUN_INLINE Vec sum_each(const Vec* x) {
@@ -119,15 +114,16 @@ STILLRUN_INLINE Vec sum_each(const Vec* x) {
   }
 }
 
-void score(const Matrix& queries, const Matrix& keys, const Matrix& values, const Scores& scores) {
+void score(const Matrix& queries, const Matrix& keys, const Scores& scores, const RowsAhead (&ahead)[2]) {
   for (int64_t first = 0; first < keys.rows; first += kLanes) {
     const int64_t count = lesser(kLanes, keys.rows - first);
     const float* rows[kLanes];
     for (int64_t i = 0; i < kLanes; ++i) {
-      const int64_t key = first + lesser(i, count - 1);
-      rows[i] = keys.data + key * keys.row_stride;
-      for (int64_t k = 0; k < values.columns; k += kLineFloats) {
-        __builtin_prefetch(values.data + key * values.row_stride + k, 0, 2);
+      rows[i] = keys.data + (first + lesser(i, count - 1)) * keys.row_stride;
+      for (const RowsAhead& rows_ahead : ahead) {
+        for (int64_t byte = 0; first + i < rows_ahead.count && byte < rows_ahead.bytes; byte += 64) {
+          __builtin_prefetch(rows_ahead.data + (first + i) * rows_ahead.stride + byte, 0, 2);
+        }
       }
     }
     for (int64_t query = 0; query < queries.rows; ++query) {

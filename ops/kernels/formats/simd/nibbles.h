@@ -13,8 +13,18 @@ struct Run {
 
   STILLRUN_INLINE static Run of(const float* block, int64_t index) {
     const Words pair = load_words(block) >> static_cast<uint32_t>(16 * index);
+#if defined(STILLRUN_NATIVE_AVX512) || defined(STILLRUN_NATIVE_AVX2)
+    const auto pick = [&](uint32_t bytes) {
+      const Words places = bytes + (as<Words>(lane_numbers()) & 3) * 0x04040404;
+      Words picked;
+      asm("vpshufb %2, %1, %0" : "=v"(picked) : "v"(pair), "v"(places));
+      return picked;
+    };
+    return {pick(0x80008000), pick(0x01010101)};
+#else
     const Words steps = (pair & 0xff) | (pair & 0xff) << 16, bases = (pair & 0xff00) | (pair & 0xff00) << 16;
     return {steps, bases | bases >> 8};
+#endif
   }
 
   /// A nibble times a step stays within its byte, so two can share a multiplication.

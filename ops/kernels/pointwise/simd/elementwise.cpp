@@ -75,7 +75,11 @@ void read_halves(const void* source, const Patch& patch, float* to) {
   const auto [rows, columns, row_stride, column_stride] = patch;
   for (int64_t row = 0; row < rows; ++row, to += columns) {
     const uint16_t* from = static_cast<const uint16_t*>(source) + row * row_stride;
-    for (int64_t i = 0; i < columns; i += kLanes) {
+    int64_t i = 0;
+    for (; column_stride == 1 && columns - i >= kLanes; i += kLanes) {
+      store(to + i, kWiden(load_halves(from + i, 1, kLanes)));
+    }
+    for (; i < columns; i += kLanes) {
       store(to + i, kWiden(load_halves(from + i * column_stride, column_stride, columns - i)));
     }
   }

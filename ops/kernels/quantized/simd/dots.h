@@ -45,6 +45,30 @@ constexpr bool kHasDot =
     kDot == Dot::Widened;
 #endif
 
+/// The lanes of `first` and then those of `second`, in bfloat16. Only for a CPU that multiplies such numbers.
+STILLRUN_INLINE Words to_bfloat16_pairs(Vec first, Vec second) {
+#if defined(STILLRUN_NATIVE_AVX512) && !defined(STILLRUN_EMULATE_DOTS)
+  Words pairs;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(first), "v"(second));
+  return pairs;
+#else
+  return to_bfloat16(shuffle<every_other<0>>(first, second)) | to_bfloat16(shuffle<every_other<1>>(first, second))
+                                                                   << 16;
+#endif
+}
+
+/// Writes so many words of pairs, with zeros after the `count` floats.
+STILLRUN_INLINE void round_row(const float* row, int64_t count, float* to, int64_t words) {
+  int64_t i = 0;
+  for (; count - 2 * i >= 2 * kLanes; i += kLanes) {
+    store(to + i, as<Vec>(to_bfloat16_pairs(load(row + 2 * i), load(row + 2 * i + kLanes))));
+  }
+  const auto rest = [&](int64_t first) { return first < count ? load_up_to(row + first, count - first) : Vec{}; };
+  for (; i < words; i += kLanes) {
+    store_up_to(to + i, as<Vec>(to_bfloat16_pairs(rest(2 * i), rest(2 * i + kLanes))), words - i);
+  }
+}
+
 /// Quantized activations as `add_dot` wants them.
 template <Dot kDot>
 STILLRUN_INLINE Words biased(Words inputs) {

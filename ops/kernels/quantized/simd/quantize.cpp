@@ -1,3 +1,4 @@
+#include "ops/kernels/quantized/simd/dots.h"
 #include "ops/kernels/quantized/simd/encode.h"
 
 namespace stillrun::kernels {
@@ -112,10 +113,8 @@ void encode_groups(const FloatRows& given, int64_t group, QuantParams* scales) {
 /// An odd row ends with a 0, since its weight of 0 would not cancel a NaN.
 void round_to_bfloat16(const FloatRows& rows) {
   for (int64_t row = 0; row < rows.count; ++row) {
-    auto* const quantized = reinterpret_cast<uint16_t*>(rows.quantized + row * rows.out_stride);
-    for_each_vector(rows.data + row * rows.stride, nullptr, 0, rows.width, [&](Vec x, int64_t i, int64_t count) {
-      store_halves(quantized + i, 1, to_bfloat16(x), round_up(count, 2));
-    });
+    round_row(rows.data + row * rows.stride, rows.width,
+              reinterpret_cast<float*>(rows.quantized + row * rows.out_stride), ceil_div(rows.width, 2));
   }
 }
 

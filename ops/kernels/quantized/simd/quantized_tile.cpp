@@ -2,6 +2,7 @@
 #include "ops/kernels/product/simd/finish.h"
 #include "ops/kernels/quantized/simd/dots.h"
 #include "ops/kernels/quantized/simd/encode.h"
+#include "ops/kernels/quantized/simd/stream.h"
 
 namespace stillrun::kernels {
 namespace STILLRUN_ISA {
@@ -318,18 +319,43 @@ STILLRUN_INLINE void multiply_from(const QuantizedStrip& strip, int64_t column, 
 
 template <Dot kDot, int Rows>
 void multiply(const QuantizedStrip& strip) {
-  if constexpr (kHasDot<kDot>) {
-    auto prefetch = reinterpret_cast<uintptr_t>(strip.prefetch);
-    multiply_from<kDot, Rows, widest_quantized(kDot, Rows)>(strip, strip.begin, prefetch);
-  } else {
-    __builtin_trap();
-  }
+  auto prefetch = reinterpret_cast<uintptr_t>(strip.prefetch);
+  multiply_from<kDot, Rows, widest_quantized(kDot, Rows)>(strip, strip.begin, prefetch);
 }
 
 template <Dot kDot>
-constexpr QuantizedLoops::ByRows kByRows{{nullptr, multiply<kDot, 1>, multiply<kDot, 2>, multiply<kDot, 3>,
-                                          multiply<kDot, 4>, multiply<kDot, 5>, multiply<kDot, 6>},
-                                         kHasDot<kDot>};
+constexpr QuantizedLoops::ByRows by_rows() {
+  QuantizedLoops::ByRows loops{.exists = kHasDot<kDot>};
+  [&]<int... kRows>(Index<kRows>...) {
+    if constexpr (kHasDot<kDot>) {
+      ((loops.multiply[kRows] = multiply<kDot, kRows>), ...);
+    }
+    if constexpr (kHasDot<kDot> && kLanes >= 8) {  // Every CPU of AMD's that matters has AVX2.
+      ((loops.stream[kRows] = stream<kDot, kRows>), ...);
+    }
+  }
+  (Index<1>{}, Index<2>{}, Index<3>{}, Index<4>{}, Index<5>{}, Index<6>{});
+  return loops;
+}
+
+template <int Rows, int Vectors = widest_quantized(Dot::Vnni, Rows)>
+STILLRUN_INLINE void finish_from(const QuantizedStrip& strip, int64_t column) {
+  for (; strip.end - column > (Vectors - 1) * kLanes; column += Vectors * kLanes) {
+    Tile<Rows, Vectors> totals;
+    for_each_register<Rows, Vectors>([&](int row, int v) __attribute__((always_inline)) {
+      totals[row][v] = load(strip.partial + row * strip.partial_stride + column + v * kLanes);
+    });
+    finish_tile<Rows, Vectors>(totals, strip, column);
+  }
+  if constexpr (Vectors > 1) {
+    finish_from<Rows, Vectors / 2>(strip, column);
+  }
+}
+
+template <int Rows>
+void finish(const QuantizedStrip& strip) {
+  finish_from<Rows>(strip, strip.begin);
+}
 
 void combine(const ColumnFactors& factors, float* scale, float* bias) {
   for (int64_t column = 0; column < factors.columns; column += kLanes) {
@@ -346,8 +372,9 @@ void combine(const ColumnFactors& factors, float* scale, float* bias) {
 constexpr QuantizedLoops kLoops{
     .lanes = kLanes,
     .width = greater(widest_quantized(Dot::Vnni, kTileRows) * kLanes, kPanel),
-    .dots = {kByRows<Dot::Widened>, kByRows<Dot::SevenBits>, kByRows<Dot::Vnni>, kByRows<Dot::Signed>,
-             kByRows<Dot::BFloat16>},
+    .dots = {by_rows<Dot::Widened>(), by_rows<Dot::SevenBits>(), by_rows<Dot::Vnni>(), by_rows<Dot::Signed>(),
+             by_rows<Dot::BFloat16>()},
+    .finish = {nullptr, finish<1>, finish<2>, finish<3>, finish<4>, finish<5>, finish<6>},
     .combine = combine,
 };
 
