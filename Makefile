@@ -7,6 +7,7 @@
 #   make bench      time every workload beside every peer; ARGS="--help" lists the options
 #   make precision  time each precision beside the peers' quantised models, with its error
 #   make generation  time generate beside llama.cpp, which pip first compiles
+#   make padding    time encode and predict on texts of mixed lengths, beside CTranslate2
 #   make drop-in    time generate, encode and pipelines, accelerated and not
 #   make startup    measure the first answer of compile, load and accelerate, in time and memory
 #   make serving    time calls from C++, and the example server under wrk
@@ -40,7 +41,7 @@ CONFIGURE := $(CMAKE) -S . -G Ninja -C cmake/host.cmake -DPython_EXECUTABLE="$(B
 CTEST := "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: demo test test-2.15 build extension cxx-tests bench precision generation drop-in startup serving soak installs ray sanitize no-torchscript arm wheels lint format
+.PHONY: demo test test-2.15 build extension cxx-tests bench precision generation padding drop-in startup serving soak installs ray sanitize no-torchscript arm wheels lint format
 .NOTPARALLEL:
 
 demo: build .venv/.extra-bench
@@ -75,6 +76,9 @@ precision: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained
 
 generation: build .venv/.extra-bench .venv/.extra-generation .venv/.extra-peers .venv/.extra-pretrained
 	$(RUN) benchmarks.generation $(ARGS)
+
+padding: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained
+	$(RUN) benchmarks.padding $(ARGS)
 
 drop-in: build .venv/.extra-bench .venv/.extra-pretrained
 	$(RUN) benchmarks.drop_in $(ARGS)

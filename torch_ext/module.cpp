@@ -48,6 +48,7 @@ void add_report(py::module_& module) {
       .def_readonly("reason", &Report::Step::reason)
       .def_readonly("microseconds", &Report::Step::microseconds)
       .def_readonly("precision", &Report::Step::precision)
+      .def_readonly("skips_rows", &Report::Step::skips_rows)
       .def_readonly("share", &Report::Step::share)
       .def("__repr__",
            [](const Report::Step& step) { return c10::str(step.kernel, "(", c10::Join(", ", step.ops), ")"); });

@@ -1,5 +1,6 @@
 // Pointwise operators: float32 in our own fusable programs, and the rest by ATen.
 
+#include "ops/aten/dry_run.h"
 #include "ops/aten/emit.h"
 #include "ops/lowering/registry.h"
 #include "ops/rules/spellings.h"
@@ -115,7 +116,9 @@ void pointwise(Call& call, const std::string& name, const std::optional<Spelling
       "this overload does not return a tensor");
   const bool is_fused =
       spelling && is_float32(call, *spelling) && !call.builder.attempt([&] { fused(call, name, *spelling); });
-  if (!is_fused) {
+  if (!is_fused && name == "where" && (call[1].isScalar() || call[2].isScalar())) {  // These have no `out=` form.
+    call_within_plan(call, "it is not in float32");
+  } else if (!is_fused) {
     by_aten(call, name);
   }
 }

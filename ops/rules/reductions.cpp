@@ -49,7 +49,8 @@ void reduce_by_aten(Call& call) {
 }
 
 void reduce(Call& call, Kind kind) {
-  if (call.tensor(0).scalar_type() != c10::kFloat || !call["dtype"].isNone()) {
+  if (call.tensor(0).scalar_type() != c10::kFloat ||
+      !(call["dtype"].isNone() || call["dtype"].toScalarType() == c10::kFloat)) {
     return reduce_by_aten(call);
   }
   call.give_contiguous(emit_reduction(call.builder, kind, call.floats(call[0]), axes_of(call), keeps_axes(call)));

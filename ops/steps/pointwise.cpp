@@ -1,6 +1,7 @@
 #include "ops/steps/pointwise.h"
 
 #include <algorithm>
+#include <bit>
 #include <ostream>
 
 namespace stillrun::ops {
@@ -20,6 +21,11 @@ std::optional<Element> element_of(c10::ScalarType dtype) {
     }
   }
   return std::nullopt;
+}
+
+bool is_same(const Instruction& a, const Instruction& b) {
+  return a.kind == b.kind && a.args == b.args && a.op == b.op &&
+         std::bit_cast<uint32_t>(a.constant) == std::bit_cast<uint32_t>(b.constant);
 }
 
 bool Pointwise::along_rows() const {

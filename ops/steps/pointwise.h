@@ -8,6 +8,9 @@ namespace stillrun::ops {
 /// How an elementwise kernel reads that dtype, if it can.
 std::optional<kernels::Element> element_of(c10::ScalarType dtype);
 
+/// Constants compare by their bits.
+bool is_same(const kernels::Instruction& a, const kernels::Instruction& b);
+
 /// A program over operands of one shape.
 struct Pointwise final : Work {
   static constexpr char kKind[] = "pointwise";

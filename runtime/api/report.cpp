@@ -39,7 +39,7 @@ std::string decimal(double value, int width, int places, const char* unit) {
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const Report& report) {
-  std::vector<Row> rows{{"step", "time", "share", "kernel", "precision", "output", "operators", "source"}};
+  std::vector<Row> rows{{"step", "time", "share", "kernel", "rows", "precision", "output", "operators", "source"}};
   // Elsewhere it would only repeat the dtype of each output.
   const bool is_reduced = std::ranges::any_of(report.steps, [](const Report::Step& step) {
     return step.output.find(" " + step.precision) == std::string::npos && !step.precision.empty();
@@ -47,8 +47,9 @@ std::ostream& operator<<(std::ostream& out, const Report& report) {
   for (const Report::Step& step : report.steps) {
     const bool timed = step.microseconds > 0;
     rows.push_back({std::to_string(rows.size() - 1), timed ? decimal(step.microseconds, 10, 2, " us") : "",
-                    timed ? decimal(100 * step.share, 5, 1, "%") : "", step.kernel, is_reduced ? step.precision : "",
-                    step.output, c10::Join(", ", step.ops), std::filesystem::path(step.source).filename().string()});
+                    timed ? decimal(100 * step.share, 5, 1, "%") : "", step.kernel, step.skips_rows ? "live" : "",
+                    is_reduced ? step.precision : "", step.output, c10::Join(", ", step.ops),
+                    std::filesystem::path(step.source).filename().string()});
   }
   print_table(out, rows);
   for (size_t i = 0; i < report.steps.size(); ++i) {

@@ -81,6 +81,7 @@ void Recorder::add_nodes(const Plan& plan) {
     step.kernel = node.kernel->name();
     const std::optional<kernels::Packing> packing = node.kernel->packing();
     step.precision = packing ? name(packing->encoding.format) : c10::getDtypeNames(description.output.first).first;
+    step.skips_rows = description.is_on_rows && node.kernel->skips_rows();
     step.reason = description.why_in_aten;
     step.output = names[node.first_output] + " " + describe(description.output.first, description.output.second);
     for (const auto& [dtype, shape] : description.inputs) {

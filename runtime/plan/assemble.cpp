@@ -1,6 +1,7 @@
 #include "runtime/plan/assemble.h"
 
 #include "ops/steps/loop.h"
+#include "ops/steps/rows.h"
 #include "ops/tensor/header.h"
 #include "runtime/plan/passes/passes.h"
 
@@ -26,6 +27,7 @@ TensorView unbroadcast(TensorView view) {
 Plan::Description describe(const Step& step) {
   Plan::Description description{step.operators, {}, {step.outputs[0].dtype, step.outputs[0].shape}};
   description.why_in_aten = step.work->why_in_aten();
+  description.is_on_rows = step.as<ops::OnRows>() && !step.as<ops::OnRows>()->takes_the_dead;
   for (const TensorView& view : step.inputs) {
     if (view.present()) {
       description.inputs.emplace_back(view.dtype, unbroadcast(view).shape);

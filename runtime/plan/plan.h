@@ -66,6 +66,7 @@ struct Plan {
     c10::SmallVector<Operand, 3> inputs;
     Operand output;
     std::string why_in_aten;
+    bool is_on_rows = false;
   };
 
   Signature signature;

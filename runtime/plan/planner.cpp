@@ -11,6 +11,16 @@ namespace {
 /// A step has at most 8 entries in the value table.
 constexpr size_t kMostSteps = UINT16_MAX / 8;
 
+std::vector<TensorView> results_of(const Plan& plan, const Boundary& boundary) {
+  std::vector<TensorView> views;
+  for (const Results::Item& item : plan.results.items) {
+    if (item.kind == Results::Item::Kind::NewTensor) {
+      views.push_back({item.spec, boundary[plan.arguments.size() + item.index], item.offset});
+    }
+  }
+  return views;
+}
+
 /// Null if the plan would be too large.
 std::shared_ptr<const Plan> try_plan(const Code& code, Position start, const c10::IValue* registers, int threads,
                                      const Options& options, WeightStore& weights, bool rolls_loops) {
@@ -27,7 +37,7 @@ std::shared_ptr<const Plan> try_plan(const Code& code, Position start, const c10
   if (rolls_loops && trace.steps.size() > kMostSteps) {
     return nullptr;
   }
-  optimize(trace, options, weights);
+  optimize(trace, results_of(*plan, boundary), options, weights);
   environment.record_sharing();
   assemble(trace, boundary, options, weights, *plan);
   for (const Results::Item& item : plan->results.items) {

@@ -38,7 +38,8 @@ AttentionKernel::AttentionKernel(const Attention& work, Target target)
       tiles_(loops_for<TileLoops>(target.isa)),
       k_(work.k_element, work.k_strides, work.depth, target.isa),
       v_(work.v_element, work.v_strides, work.value_depth, target.isa),
-      skips_(work.keys >= kFewestSkippingKeys && (work.hiding ? work.hiding->fill <= kHidingFill : work.has_mask)) {}
+      can_skip_(work.hiding ? work.hiding->fill <= kHidingFill : work.has_mask),
+      skips_(can_skip_ && work.keys >= kFewestSkippingKeys) {}
 
 AttentionKernel::Head AttentionKernel::head_of(const Operands& operands, int64_t index, int64_t query) const {
   const int64_t batch = index / work_.heads, own = index % work_.heads;

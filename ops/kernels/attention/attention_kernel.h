@@ -44,7 +44,8 @@ class AttentionKernel : public Kernel {
   const AttentionLoops& loops_;
   const TileLoops& tiles_;
   const HeadRows k_, v_;
-  const bool skips_;  ///< It looks for hidden keys.
+  const bool can_skip_;  ///< Its mask may hide keys.
+  const bool skips_;     ///< It looks for those on every call.
   // NOLINTEND(*-non-private-member-variables-in-classes)
 };
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 
 #include "ops/kernels/attention/attention_kernel.h"
@@ -35,8 +36,7 @@ class PackedAttention final : public AttentionKernel {
         products_.row_unit());
     block_queries_ =
         even_piece(work.queries, group_queries_ * (work.keys > block_keys_ ? kBlockGroups : 1), group_queries_);
-    head_rows_ = round_up(work.queries, strip);
-    row_unit_ = strip;
+    strip_queries_ = strip;
     task_floats_ = k_.scratch_floats(work.keys) + v_.scratch_floats(work.keys) + products_.key_floats() +
                    products_.value_floats() + products_.row_floats(group_queries_, block_keys_) +
                    group_queries_ * block_keys_ + round_up(block_queries_ * (sum_stride_ + 2), kLineFloats);
@@ -46,17 +46,32 @@ class PackedAttention final : public AttentionKernel {
 
   size_t scratch_bytes() const override { return tasks_ * task_floats_ * sizeof(float); }
 
-  /// The tasks share the strips of all heads evenly.
+  /// Its rows count over the batch and the queries.
+  bool skips_rows() const override { return true; }
+
+  /// The tasks share the strips of all heads, each of which counts by the queries of its text.
   void run(const Operands& operands) const override {
-    for_each_task(tasks_, work_.batch * work_.heads * head_rows_ / row_unit_,
-                  [&](int index, int64_t begin, int64_t end) {
-                    const AmxScope scope(products_.amx());
-                    Task task = task_in(reinterpret_cast<float*>(operands.scratch) + index * task_floats_);
-                    for (int64_t head = begin * row_unit_ / head_rows_; head * head_rows_ < end * row_unit_; ++head) {
-                      run_queries(operands, head, greater(begin * row_unit_ - head * head_rows_, 0),
-                                  lesser(end * row_unit_ - head * head_rows_, work_.queries), task);
-                    }
-                  });
+    int64_t total = 0;
+    for (int64_t text = 0; text < work_.batch; ++text) {
+      const KeyRange queries = queries_of(operands, text);
+      total += work_.heads * strips_in(queries) * (queries.end - queries.begin);
+    }
+    for_each_task(tasks_, total, [&](int index, int64_t begin, int64_t end) {
+      const AmxScope scope(products_.amx());
+      Task task = task_in(reinterpret_cast<float*>(operands.scratch) + index * task_floats_);
+      for (int64_t text = 0, before = 0; text < work_.batch && before < end; ++text) {
+        const KeyRange queries = queries_of(operands, text);
+        const int64_t strips = strips_in(queries), cost = greater(queries.end - queries.begin, 1);
+        const int64_t last = lesser(ceil_div(end - before, cost), work_.heads * strips);
+        for (int64_t strip = ceil_div(greater(begin - before, 0), cost), count = 0; strip < last; strip += count) {
+          count = lesser(strips - strip % strips, last - strip);
+          const int64_t first = queries.begin + strip % strips * strip_queries_;
+          run_queries(operands, text * work_.heads + strip / strips, first,
+                      lesser(first + count * strip_queries_, queries.end), task);
+        }
+        before += work_.heads * strips * cost;
+      }
+    });
   }
 
  private:
@@ -69,6 +84,19 @@ class PackedAttention final : public AttentionKernel {
     float* scores;
     Running running;
   };
+
+  /// From the first that is listed to the last.
+  KeyRange queries_of(const Operands& operands, int64_t text) const {
+    if (!operands.rows) {
+      return {0, work_.queries};
+    }
+    const int64_t base = text * work_.queries;
+    const auto first = std::ranges::lower_bound(*operands.rows, base),
+               end = std::ranges::lower_bound(*operands.rows, base + work_.queries);
+    return first == end ? KeyRange{} : KeyRange{*first - base, end[-1] - base + 1};
+  }
+
+  int64_t strips_in(KeyRange queries) const { return ceil_div(queries.end - queries.begin, strip_queries_); }
 
   Task task_in(float* scratch) const {
     const auto take = [&](int64_t floats) { return std::exchange(scratch, scratch + floats); };
@@ -89,8 +117,9 @@ class PackedAttention final : public AttentionKernel {
         task.packed_keys = {};
       }
       task.running.queries = lesser(block_queries_, end - query);
-      attend(task, skips_);
-      if (skips_ && !outweighs_hidden_keys(task.running)) {
+      const bool skips = skips_ || (can_skip_ && operands.rows);
+      attend(task, skips);
+      if (skips && !outweighs_hidden_keys(task.running)) {
         attend(task, /*skips=*/false);
       }
       finish(task.head, task.running);
@@ -147,7 +176,7 @@ class PackedAttention final : public AttentionKernel {
 
   Products products_;
   int64_t block_keys_, sum_stride_, group_queries_, block_queries_;
-  int64_t row_unit_, head_rows_;  // The latter is padded to the former.
+  int64_t strip_queries_;
   int64_t task_floats_;
   int tasks_;
 };

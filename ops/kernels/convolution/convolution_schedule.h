@@ -32,11 +32,17 @@ class TaskGrid {
   /// Calls `body(task, rows, blocks)` for each task.
   template <class Body>
   void run(const Body& body) const {
+    run(rows_, body);
+  }
+
+  /// The same for fewer rows.
+  template <class Body>
+  void run(int64_t rows, const Body& body) const {
     if (tasks() == 1) {
-      body(0, Range{0, rows_}, Range{0, blocks_});
+      body(0, Range{0, rows}, Range{0, blocks_});
     } else {
       run_tasks(tasks(), [&](int task) {
-        body(task, share(rows_, task / across_, down_), share(blocks_, task % across_, across_));
+        body(task, share(rows, task / across_, down_), share(blocks_, task % across_, across_));
       });
     }
   }

@@ -17,12 +17,14 @@ GemmLoops fold_batch(const Gemm& work) {
   const std::array<const int64_t*, 5> strides{work.a_strides.data(), b_strides.data(), work.out_strides.data(),
                                               addend_strides.data(), zeros.data()};
 
-  GemmLoops loops{.batch = LoopNest({work.sizes.data(), column_dim}, strides),
+  LoopNest all_rows({work.sizes.data(), column_dim}, strides);
+  all_rows.coalesce();
+  GemmLoops loops{.batch = all_rows,
                   .rows = {1, {0, 0, 0, 0, 0}},
                   .columns = {work.sizes[column_dim], {0, work.b_strides[column_dim], 1, 1, 1}},
                   .depth = work.depth,
-                  .b_depth_stride = work.depth == 1 ? 1 : work.b_strides[row_dim]};
-  loops.batch.coalesce();
+                  .b_depth_stride = work.depth == 1 ? 1 : work.b_strides[row_dim],
+                  .all_rows = all_rows};
 
   // Any loop that leaves `b` in place can be the rows, and the longest fills the tiles best.
   std::optional<size_t> longest;

@@ -15,6 +15,7 @@ struct GemmLoops {
   LoopNest::Loop rows, columns;
   int64_t depth;
   int64_t b_depth_stride;
+  LoopNest all_rows;  ///< The batch and the rows together, in their own order.
 };
 
 /// Multiplies register tiles by panels of `b`.

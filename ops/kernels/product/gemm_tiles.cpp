@@ -99,16 +99,24 @@ class TiledGemm final : public Kernel {
 
   std::optional<Packing> packing() const override { return reader_ ? std::optional(reader_->packing()) : std::nullopt; }
 
+  bool skips_rows() const override { return reader_.has_value(); }
+
   void run(const Operands& operands) const override {
-    for_each_task(tasks_, blocks_, [&](int task, int64_t begin, int64_t end) {
+    const bool skips = operands.rows && skips_rows();
+    const int64_t rows = skips ? std::ssize(*operands.rows) : loops_.rows.size;
+    const int64_t block_rows = skips ? lesser(even_piece(rows, block_.rows, kTileRows), block_.rows) : block_.rows;
+    const int64_t row_blocks = skips ? ceil_div(rows, block_rows) : row_blocks_;
+    for_each_task(tasks_, skips ? row_blocks * column_blocks_ : blocks_, [&](int task, int64_t begin, int64_t end) {
       float* scratch = reinterpret_cast<float*>(operands.scratch) + task * task_floats_;
       for (int64_t block = begin; block < end; ++block) {
         const int64_t band = column_blocks_ == 1 ? block : block / column_blocks_;
-        const int64_t matrix = row_blocks_ == 1 ? band : band / row_blocks_;
-        const int64_t row = (band - matrix * row_blocks_) * block_.rows;
+        const int64_t matrix = row_blocks == 1 ? band : band / row_blocks;
+        const int64_t row = (band - matrix * row_blocks) * block_rows;
         const int64_t column = (block - band * column_blocks_) * block_.columns;
+        const int32_t* listed = skips ? operands.rows->data() + row : nullptr;
         for (int64_t k = 0; k < loops_.depth; k += block_.depth) {
-          multiply_block(operands, {matrix, row, column, k}, scratch);
+          multiply_block(operands, {matrix, skips ? 0 : row, column, k}, lesser(block_rows, rows - row), listed,
+                         scratch);
         }
       }
     });
@@ -144,10 +152,10 @@ class TiledGemm final : public Kernel {
     }
   }
 
-  void multiply_block(const Operands& operands, Corner at, float* scratch) const {
+  /// Of so many rows from the corner on, or of those that are `listed` unless that is null.
+  void multiply_block(const Operands& operands, Corner at, int64_t rows, const int32_t* listed, float* scratch) const {
     static constexpr Finish kPlainStore;
     const EpilogueOperands call(operands);
-    const int64_t rows = std::min(block_.rows, loops_.rows.size - at.row);
     const Segment segment{.a_offset = at.k, .b_offset = 0, .depth = std::min(block_.depth, loops_.depth - at.k)};
     const bool is_last = at.k + segment.depth == loops_.depth;
     const auto corner = [&](auto* data, size_t operand) {
@@ -187,10 +195,13 @@ class TiledGemm final : public Kernel {
       const int64_t height = strip_height(rows - row);
       strip.addend[0] = nullptr;
       for (int64_t i = 0; i < height; ++i) {
-        strip.a[i] = a + (row + i) * a_stride;
-        strip.out[i] = out + (row + i) * out_stride;
+        const auto offset = [&](size_t operand, int64_t stride) {
+          return listed != nullptr ? loops_.all_rows.offset(listed[row + i], operand) : (row + i) * stride;
+        };
+        strip.a[i] = a + offset(kA, a_stride);
+        strip.out[i] = out + (is_last ? offset(kOut, out_stride) : (row + i) * out_stride);
         if (addend != nullptr) {
-          strip.addend[i] = addend + (row + i) * addend_stride;
+          strip.addend[i] = addend + offset(kAddend, addend_stride);
         }
       }
       strip.partial = at.k == 0 ? nullptr : partial + row * block_.columns;

@@ -4,6 +4,7 @@
 #include "ops/kernels/loop_nest.h"
 #include "ops/kernels/parallel.h"
 #include "ops/kernels/quantized/activation_format.h"
+#include "ops/kernels/rows/on_rows.h"
 
 namespace stillrun::kernels {
 namespace {
@@ -27,6 +28,7 @@ class QuantizeKernel final : public Kernel {
   }
 
   std::string_view name() const override { return "quantize"; }
+  bool skips_rows() const override { return !format_.by_image && !format_.range; }
   size_t scratch_bytes() const override {
     return tasks_ * task_floats_ * sizeof(float) +
            std::max(clipped_samples() * sizeof(Clipping), measured_parts() * sizeof(Bounds));
@@ -42,11 +44,17 @@ class QuantizeKernel final : public Kernel {
       });
     };
     if (!format_.has_scales() || (!format_.range && !format_.by_image)) {
-      return for_each_share(rows_, [&](const Call& call, Range rows) {
-        for_each_run(call, rows, [&](const FloatRows& run, int64_t row) {
+      const auto listed = skips_rows() ? operands.rows : std::nullopt;
+      return for_each_share(listed ? std::ssize(*listed) : rows_, [&](const Call& call, Range share) {
+        const auto round = [&](const FloatRows& run, int64_t row) {
           format_.has_scales() ? loops_.encode_groups(run, format_.group, scales + row * format_.groups())
                                : loops_.round_to_bfloat16(run);
-        });
+        };
+        listed ? for_each_range(listed->subspan(share.begin, share.end - share.begin),
+                                [&](int64_t begin, int64_t end) {
+                                  for_each_run(call, {begin, end}, round);
+                                })
+               : for_each_run(call, share, round);
       });
     }
 

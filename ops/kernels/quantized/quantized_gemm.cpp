@@ -70,8 +70,9 @@ class QuantizedGemm final : public Kernel {
     return kNames[amx_ != nullptr][by_image_];
   }
   size_t scratch_bytes() const override {
-    return grid_.tasks() * task_floats_ * sizeof(float) + clipped_samples() * sizeof(Clipping);
+    return grid_.tasks() * task_floats_ * sizeof(float) + clipped_samples() * (sizeof(Clipping) + sizeof(int32_t));
   }
+  bool skips_rows() const override { return !by_image_ && geometry_.out_pixels() == geometry_.out_width; }
   std::optional<Packing> packing() const override { return columns_.packing(); }
   void derive(const float* panels, float* sums) const override { columns_.derive(panels, sums); }
 
@@ -82,13 +83,16 @@ class QuantizedGemm final : public Kernel {
     const std::span clipping(reinterpret_cast<Clipping*>(call.scratch + grid_.tasks() * task_floats_),
                              clipped_samples());
     std::ranges::fill(clipping, Clipping{});
-    Pass pass = pass_for({left_.first_scale(call.left), static_cast<size_t>(left_.scale_count)});
+    Pass pass = pass_for(left_.first_scale(call.left), skips_rows() ? operands.rows : std::nullopt);
     pass.clipping = clipping.empty() ? nullptr : clipping.data();
     multiply_all(operands, pass);
     while (!clipping.empty() &&
            out_format_.value().widen(clipping, out_scales,
                                      geometry_.out_pixels() / out_.scale_count * geometry_.out_channels)) {
       pass.is_repeated = true;
+      if (skips_rows()) {
+        pass.rows = widened_rows(out_scales, reinterpret_cast<int32_t*>(clipping.data() + clipping.size()));
+      }
       multiply_all(operands, pass);
     }
   }
@@ -100,15 +104,18 @@ class QuantizedGemm final : public Kernel {
     float gain = 1;
     Clipping* clipping = nullptr;
     bool is_repeated = false;  ///< Only the samples whose scales have been widened are computed.
+    std::optional<std::span<const int32_t>> rows;
   };
 
   /// The pixels of a band, from one of them on.
   struct Walk {
     const Band* band;
     const float* input;
+    const int32_t* listed;  ///< Unless null, the band counts among these rows.
     Cursor pixel;
 
-    Cursor in_output() const { return {band->image + pixel.image, band->y + pixel.y, band->x + pixel.x}; }
+    Cursor in_band() const { return listed != nullptr ? Cursor{.x = listed[band->x + pixel.x] - band->x} : pixel; }
+    Cursor in_output() const { return {band->image + pixel.image, band->y + pixel.y, band->x + in_band().x}; }
   };
 
   bool should_stream(const Encoding& encoding, const PanelLayout& layout, Target target) const {
@@ -125,13 +132,30 @@ class QuantizedGemm final : public Kernel {
 
   size_t clipped_samples() const { return out_format_ && out_format_->may_widen() ? out_.scale_count : 0; }
 
-  Pass pass_for(std::span<const QuantParams> scales) const {
-    Pass pass;
-    for (const QuantParams& one : scales) {
-      pass.has_zeros = pass.has_zeros || one.zero != zero_without_sums_;
-      pass.gain = one.scale > 0x1p64F ? 0x1p-32F : pass.gain;  // A sum has 32 bits.
+  Pass pass_for(const QuantParams* scales, std::optional<std::span<const int32_t>> rows) const {
+    Pass pass{.rows = rows};
+    const auto look_at = [&](int64_t first, int64_t count) {
+      for (const QuantParams& one : std::span(scales + first, count)) {
+        pass.has_zeros = pass.has_zeros || one.zero != zero_without_sums_;
+        pass.gain = one.scale > 0x1p64F ? 0x1p-32F : pass.gain;  // A sum has 32 bits.
+      }
+    };
+    if (rows) {
+      std::ranges::for_each(*rows, [&](int64_t row) { look_at(row * left_.scales.x, left_.scales.x); });
+    } else {
+      look_at(0, left_.scale_count);
     }
     return pass;
+  }
+
+  std::span<const int32_t> widened_rows(const QuantParams* scales, int32_t* list) const {
+    size_t count = 0;
+    for (int32_t row = 0; row < out_.scale_count; ++row) {
+      if (scales[row].scale > out_scale_.scale) {
+        list[count++] = row;
+      }
+    }
+    return {list, count};
   }
 
   void multiply_all(const Operands& operands, const Pass& pass) const {
@@ -139,12 +163,12 @@ class QuantizedGemm final : public Kernel {
     const auto padding = [&](int64_t image) {
       return left_.scale_count == 0 ? 0 : static_cast<uint32_t>(left_.first_scale(call.left)[image].zero) * 0x01010101;
     };
-    grid_.run([&](int task, Range pixels, Range blocks) {
+    grid_.run(pass.rows ? std::ssize(*pass.rows) : geometry_.out_pixels(), [&](int task, Range pixels, Range blocks) {
       const AmxScope scope(amx_);
       bands_.for_each(pixels, [&](const Band& band) {
         float* scratch = call.scratch + task * task_floats_;
         const BandInput input = bands_.input(band, call.left, scratch, padding);
-        const Walk walk{&band, input.data + input.offset};
+        const Walk walk{&band, input.data + input.offset, pass.rows ? pass.rows->data() : nullptr};
         scratch += bands_.scratch_floats();
         if (amx_ != nullptr) {
           return multiply_on_amx(operands, pass, walk, blocks, scratch);
@@ -209,9 +233,9 @@ class QuantizedGemm final : public Kernel {
   /// Points the strip at the walk's next rows. Tells whether the pass computes them.
   bool take_rows(QuantizedStrip& strip, int64_t rows, Walk& walk, const EpilogueOperands& call, int64_t channel) const {
     for (int64_t row = 0; row < rows;) {
-      const int64_t run = lesser(rows - row, walk.band->columns - walk.pixel.x);
+      const int64_t run = walk.listed != nullptr ? 1 : lesser(rows - row, walk.band->columns - walk.pixel.x);
       const Cursor at = walk.in_output();
-      point(strip.a + row, run, walk.input, bands_.window_strides(), walk.pixel);
+      point(strip.a + row, run, walk.input, bands_.window_strides(), walk.in_band());
       point(strip.a_scales + row, run, left_.first_scale(call.left), left_.scales, at);
       point_at_bytes(strip.out + row, run, call.out, out_, at, channel);
       if (strip.encode != nullptr) {
@@ -273,7 +297,7 @@ class QuantizedGemm final : public Kernel {
       const Walk start = walk;
       const int64_t rows = lesser(left, staged_rows_);
       for (int64_t row = 0; row < rows; ++row, walk.pixel.advance(1, *walk.band)) {
-        stage_for_amx(walk.input + bands_.window_strides().offset(walk.pixel.image, walk.pixel.y, walk.pixel.x),
+        stage_for_amx(walk.input + bands_.window_strides().offset(walk.pixel.image, walk.pixel.y, walk.in_band().x),
                       segments_, scratch + row * staged_stride_);
       }
       for (int64_t block = blocks.begin; block < blocks.end; ++block) {

@@ -18,7 +18,8 @@ struct Report {
     std::string reason;               ///< For a fallback or a call of ATen, why the fast path declined.
     double microseconds = 0;          ///< From `profile`: the mean for a call, over all the trips of a loop.
     double share = 0;                 ///< From `profile`: of the time of all the steps, from 0 to 1.
-    std::string precision;  ///< The format of the weight that it multiplies or looks up, or else its result's dtype.
+    std::string precision;    ///< The format of the weight that it multiplies or looks up, or else its result's dtype.
+    bool skips_rows = false;  ///< It computes only the rows that a `live_rows` step has listed, if that lists fewer.
   };
 
   /// A part of the arena, and the steps over which it is in use.

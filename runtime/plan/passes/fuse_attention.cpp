@@ -1,6 +1,7 @@
 #include "ops/steps/attention.h"
 #include "ops/steps/pointwise.h"
 #include "ops/steps/product.h"
+#include "ops/tensor/layout.h"
 #include "runtime/plan/passes/passes.h"
 
 namespace stillrun {
@@ -51,6 +52,43 @@ std::optional<Fill> as_fill(const Step& step) {
   return Fill{step.inputs[scores.args[0]], step.inputs[flags.args[0]], {!keeps_where_set, fill.constant}};
 }
 
+/// The other operand of a step that adds something to the scores, which are its first. Absent if it is no such step.
+TensorView addend_of(const Step& step) {
+  const auto* pointwise = step.as<ops::Pointwise>();
+  const bool is_sum = pointwise && step.inputs.size() == 2 && pointwise->program.instructions.size() == 3 &&
+                      pointwise->program.instructions[2].op == &kernels::elementwise_op("add");
+  return is_sum && step.inputs[1].dtype == c10::kFloat ? step.inputs[1] : TensorView();
+}
+
+/// Sums up a bias and a mask that a model adds to the scores one by one, once for all its layers.
+class Sums {
+ public:
+  explicit Sums(ops::Trace& trace) : trace_(trace) {}
+
+  /// `adder` has the program, and the step that is to read the sum is at `index`.
+  TensorView of(const TensorView& bias, const Step& adder, int index, int region) {
+    const Step::Inputs inputs{bias, adder.inputs[1]};
+    if (sums_.empty() || region != region_ || !std::ranges::equal(sums_.back().second.inputs, inputs)) {
+      const TensorView sum = trace_.allocate(contiguous_spec(c10::kFloat, bias.shape));
+      sums_.emplace_back(index, Step(*adder.as<ops::Pointwise>(), inputs, {sum})).second.operators = adder.operators;
+      region_ = region;
+    }
+    return sums_.back().second.outputs[0];
+  }
+
+  void insert(std::vector<bool>& erased) {
+    for (; !sums_.empty(); sums_.pop_back()) {
+      trace_.steps.insert(trace_.steps.begin() + sums_.back().first, std::move(sums_.back().second));
+      erased.insert(erased.begin() + sums_.back().first, false);
+    }
+  }
+
+ private:
+  ops::Trace& trace_;
+  std::vector<std::pair<int, Step>> sums_;
+  int region_ = 0;
+};
+
 TensorView with_batch(const TensorView& view) {
   return view.present() && view.rank() == 3 ? view.insert(0) : view;
 }
@@ -79,10 +117,11 @@ std::optional<Step> as_attention(const Step& scores, const Fill& fill, const Ste
 
 void fuse_attention(ops::Trace& trace) {
   Uses uses(trace);
+  Sums sums(trace);
   std::vector<bool> erased(trace.steps.size());
   for (int index = 0; index < std::ssize(trace.steps); ++index) {
     Step& mix = trace.steps[index];
-    // From the last product back: the softmax, perhaps a fill, and the scores.
+    // From the last product back: the softmax, perhaps a fill and a second addend, and the scores.
     c10::SmallVector<int, 4> chain{index};
     const auto extend = [&](const TensorView& view) {
       const int writer = uses.private_writer(trace, view, chain.back());
@@ -95,10 +134,19 @@ void fuse_attention(ops::Trace& trace) {
       continue;
     }
     const std::optional<Fill> fill = as_fill(last());
-    if ((fill && !extend(fill->scores)) || !is_product_of_heads(last())) {
+    if (fill && !extend(fill->scores)) {
+      continue;
+    }
+    const Step* adder = addend_of(last()).present() ? &last() : nullptr;
+    if ((adder && !extend(adder->inputs[0])) || !is_product_of_heads(last()) ||
+        (adder && !last().inputs[ops::kAddend].present())) {
       continue;
     }
     if (std::optional<Step> attention = as_attention(last(), fill.value_or(Fill()), mix)) {
+      if (adder) {
+        attention->inputs[ops::Attention::kMask] =
+            with_batch(sums.of(last().inputs[ops::kAddend], *adder, index, uses.region[index]));
+      }
       std::ranges::reverse(chain);
       for (const int part : chain) {
         attention->operators.append(trace.steps[part].operators.begin(), trace.steps[part].operators.end());
@@ -107,6 +155,7 @@ void fuse_attention(ops::Trace& trace) {
       mix = std::move(*attention);
     }
   }
+  sums.insert(erased);
   erase_steps(trace, erased);
 }
 

@@ -4,7 +4,8 @@
 
 namespace stillrun {
 
-void optimize(ops::Trace& trace, const Options& options, const WeightStore& weights) {
+void optimize(ops::Trace& trace, c10::ArrayRef<TensorView> results, const Options& options,
+              const WeightStore& weights) {
   const bool verifies = verifies_passes(options);
   const auto run = [&](c10::function_ref<void(ops::Trace&)> pass, std::string_view name) {
     pass(trace);
@@ -27,6 +28,7 @@ void optimize(ops::Trace& trace, const Options& options, const WeightStore& weig
   run(read_through_joins, "read_through_joins");
   run(elide_copies, "elide_copies");
   run([&](ops::Trace& same) { quantize_activations(same, weights); }, "quantize_activations");
+  run([&](ops::Trace& same) { skip_dead_rows(same, results); }, "skip_dead_rows");
   run(share_in_place, "share_in_place");
 }
 

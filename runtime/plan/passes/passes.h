@@ -11,7 +11,8 @@ namespace stillrun {
 class WeightStore;
 
 /// Runs the passes below, in this order. With `options.debug`, it verifies the trace before them and after each.
-void optimize(ops::Trace& trace, const Options& options, const WeightStore& weights);
+/// `results` are the views by which the buffers that outlive the plan can be read.
+void optimize(ops::Trace& trace, c10::ArrayRef<TensorView> results, const Options& options, const WeightStore& weights);
 
 /// Removes the steps that cannot raise and whose results nothing reads.
 void remove_dead_steps(ops::Trace& trace);
@@ -50,6 +51,10 @@ void elide_copies(ops::Trace& trace);
 /// Quantizes the activations wherever the weights ask for that: once for all that read them, and in the product
 /// or convolution that makes them if their scale is fixed.
 void quantize_activations(ops::Trace& trace, const WeightStore& weights);
+
+/// Has the steps that work token by token leave out those that cannot reach a result, such as the padding of a batch
+/// that is pooled by its mask. Steps of their own list the live ones on each call.
+void skip_dead_rows(ops::Trace& trace, c10::ArrayRef<TensorView> results);
 
 /// Lets a step write over an input that dies there.
 void share_in_place(ops::Trace& trace);

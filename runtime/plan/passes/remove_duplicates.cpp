@@ -1,4 +1,3 @@
-#include <bit>
 #include <numeric>
 
 #include "ops/steps/pointwise.h"
@@ -12,14 +11,9 @@ using ops::Step;
 /// Only so many earlier readers of a buffer are compared with, which keeps the pass linear.
 constexpr size_t kMaxCompared = 8;
 
-bool same_instruction(const kernels::Instruction& a, const kernels::Instruction& b) {
-  return a.kind == b.kind && a.args == b.args && a.op == b.op &&
-         std::bit_cast<uint32_t>(a.constant) == std::bit_cast<uint32_t>(b.constant);
-}
-
 bool same_work(const Step& a, const Step& b) {
   return std::ranges::equal(a.as<ops::Pointwise>()->program.instructions, b.as<ops::Pointwise>()->program.instructions,
-                            same_instruction) &&
+                            ops::is_same) &&
          std::ranges::equal(a.inputs, b.inputs) && a.outputs[0].dtype == b.outputs[0].dtype &&
          same_layout(a.outputs[0], b.outputs[0]);
 }

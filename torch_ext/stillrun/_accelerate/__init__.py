@@ -9,6 +9,7 @@ from torch import nn
 from stillrun import _libraries as libraries
 from stillrun._accelerate import stored_names  # noqa: F401  It registers them.
 from stillrun._accelerate.accelerator import Accelerator, Choices
+from stillrun._accelerate.callers import Caller, PooledForward
 from stillrun._accelerate.forward import Forward
 from stillrun._accelerate.freeing import refuse_state_dict
 from stillrun._accelerate.report import Status
@@ -41,11 +42,15 @@ def accelerate(
     quantization = Quantization.of(settings, calibration, keep_float)
     folder = None if cache_dir is None else os.fsdecode(cache_dir)
     libraries.check_calibration(obj, quantization.calibration)
-    for root in libraries.models_in(obj):
+    for root in (roots := libraries.models_in(obj)):
         if forward := Forward.of(root):
             forward.accelerator.require_eager("accelerating it again")
             uninstall(forward.accelerator)
         install(Accelerator(root, Choices(settings, quantization, bool(strict), bool(keep_eager), folder)))
+    if isinstance(obj, nn.Module) and libraries.pools_one_model(obj, roots):
+        remove_own(obj)
+        PooledForward(accelerators_of(obj)[0], obj).install()
+        vars(obj)["encode"] = Caller(obj, "encode", libraries.encodes_sentences)
     return obj
 
 
@@ -62,6 +67,8 @@ def install(accelerator: Accelerator) -> None:
         from stillrun._compat.sampling import Processors
 
         vars(root)[libraries.PROCESSORS] = Processors(root)
+        if libraries.has_plain_generate(root):
+            vars(root)["generate"] = Caller(root, "generate", libraries.hides_its_cache)
         if not hasattr(root, libraries.REORDER) and libraries.takes_dynamic_cache(root):
             vars(root)[libraries.REORDER] = reorder_cache
     if not accelerator.choices.keep_eager:
@@ -73,9 +80,16 @@ def uninstall(accelerator: Accelerator) -> None:
     for module in accelerator.root.modules():
         if (forward := Forward.of(module)) and forward.accelerator is accelerator:
             forward.remove()
-    for name in (libraries.PROCESSORS, libraries.REORDER):
-        if getattr(vars(accelerator.root).get(name), "__module__", "").startswith("stillrun."):
-            del vars(accelerator.root)[name]
+    remove_own(accelerator.root)
+
+
+def remove_own(module: nn.Module) -> None:
+    """Takes out what stands for its methods."""
+    if forward := Forward.of(module):
+        forward.remove()
+    for name in (libraries.PROCESSORS, libraries.REORDER, "generate", "encode"):
+        if getattr(vars(module).get(name), "__module__", "").startswith("stillrun."):
+            del vars(module)[name]
 
 
 def status(obj: object, /) -> Status:
@@ -89,6 +103,8 @@ def restore(obj: T, /) -> T:
     for accelerator in accelerators_of(obj):
         accelerator.require_eager("restore")
         uninstall(accelerator)
+    if isinstance(obj, nn.Module):
+        remove_own(obj)
     return obj
 
 

@@ -74,16 +74,21 @@ class Accelerator:
 
     def run(self, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Answers a call of an entry point, or raises `NeedsEagerError`."""
-        entry, modes = self.entries.get(module) or self.add_entry(module)
-        modes.check()
-        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()):
-            self.refuse_gradients()
+        entry = self.entry_for(module)
         kwargs = libraries.without_tokenizer(module, kwargs)
         if keyword := libraries.cache_keyword(kwargs):
             from stillrun._accelerate.decoding import run_with_cache  # here, since it imports transformers
 
             return run_with_cache(entry, forward, args, kwargs, keyword)
         return entry.run(forward, Job((args, kwargs)))
+
+    def entry_for(self, module: nn.Module) -> Entry:
+        """Raises if no call of it can run on a graph now."""
+        entry, modes = self.entries.get(module) or self.add_entry(module)
+        modes.check()
+        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()):
+            self.refuse_gradients()
+        return entry
 
     def add_entry(self, module: nn.Module) -> tuple[Entry, Modes]:
         return self.entries.setdefault(module, (Entry(module, self), Modes(module)))

@@ -14,7 +14,7 @@ from stillrun._accelerate.caches import CacheLayout, KvBuffers, buffers_by_cache
 from stillrun._accelerate.chunks import LEAST_CHUNK, bounds_of, joined, unlike_any
 from stillrun._accelerate.entry import Entry
 from stillrun._accelerate.freeing import substituting
-from stillrun._accelerate.job import Job
+from stillrun._accelerate.job import Job, frugal_caller
 from stillrun._accelerate.modes import ModeError
 from stillrun._accelerate.proofs import check_capacity, check_token_wise
 from stillrun._accelerate.shown_cache import MARKER, BufferedCall, OtherLayout, recurrent_state, with_cache
@@ -90,6 +90,9 @@ class CachedCall:
             raise NeedsEagerError("its mask is not one row for each sample")
         if self.new > 1 and self.shows_blind_rows():
             raise NeedsEagerError("it gives what its padding attends to")
+        # Nobody sees the keys of the padding then, so they may be zeros, and the plan need not compute them.
+        may_drop = self.new > 1 and self.mask is not None and self.is_fused and frugal_caller.get() is self.entry.module
+        self.drops_padding = may_drop and not self.mask[:, -self.new :].all()
         self.states = [recurrent_state(self.own.layers[index]) for index in kv.layout.recurrent]
         result = self.in_chunks() if self.new >= LEAST_CHUNK and self.can_be_cut() else None
         if result is None:
@@ -183,6 +186,7 @@ class CachedCall:
                 tuple(starts),
                 tuple(self.states),
                 crossed,
+                padded[:, kv.length + start : end] == 0 if self.drops_padding else None,
             ),
             BufferedCall(self.keyword, kv.layout, self.rounds),
             (self.keyword, kv.layout, self.rounds, is_chunk, stop - start == 1),

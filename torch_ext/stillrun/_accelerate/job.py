@@ -1,12 +1,16 @@
 """A call, as an entry point takes it."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from stillrun._capture.recording import Recording, plain_call
+
+# The module whose `encode` or `generate` is running, if that shows its own caller nothing of the padding.
+frugal_caller: ContextVar[nn.Module | None] = ContextVar("frugal_caller", default=None)
 
 
 @dataclass(slots=True)

@@ -35,6 +35,7 @@ class BufferedKeys:
 
     is_compileable = True  # So the library never leaves the mask out.
     rounds = False  # float32 to bfloat16
+    is_padding: Tensor | None = None  # for each new token, if the keys of those are to be zeros
 
     @property
     def is_initialized(self) -> bool:
@@ -50,6 +51,10 @@ class BufferedKeys:
         self.length, self.start, self.places, self.updates = length, start, places, 0
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if self.is_padding is not None:
+            key_states, value_states = (
+                x.masked_fill(self.is_padding[:, None, :, None], 0) for x in (key_states, value_states)
+            )
         given = key_states.dtype, value_states.dtype
         if self.rounds:
             key_states, value_states = (
@@ -103,11 +108,14 @@ class BufferedCall:
         starts: Sequence[Tensor | None],
         states: Sequence[dict[str, Any]],
         crossed: Any,
+        is_padding: Tensor | None,
     ) -> Any:
         """`states` are those of the recurrent layers. `crossed` has the encoder's keys, and which are there."""
         cache = own = self.cache_of(length.item(), buffers, [NO_START if x is None else x.item() for x in starts])
         for index, state in zip(self.layout.recurrent, states, strict=True):
             vars(own.layers[index]).update(state)
+        for index in self.layout.filled:
+            own.layers[index].is_padding = is_padding
         if crossed:
             cache = cache_utils.EncoderDecoderCache(own, cache_utils.DynamicCache())
             cache.cross_attention_cache, cache.is_updated = crossed

@@ -19,7 +19,7 @@ from stillrun._weights.weight_set import WeightSet
 
 Document = dict[str, Any]
 
-STEP_FIELDS = ("kernel", "ops", "inputs", "output", "source", "reason", "precision")
+STEP_FIELDS = ("kernel", "ops", "inputs", "output", "source", "reason", "precision", "skips_rows")
 BLOCK_FIELDS = ("offset", "bytes", "first_step", "last_step")
 
 

@@ -103,12 +103,10 @@ def profile(document: Document) -> None:
 
 
 def kernel(step: Document) -> str:
-    """With its precision, where the dtype of its output does not tell that."""
-    return str(
-        step["kernel"]
-        if f" {step['precision']}" in step["output"] or not step["precision"]
-        else f"{step['kernel']} ({step['precision']})"
-    )
+    """With its precision, where the dtype of its output does not tell that, and whether it skips rows."""
+    notes = [step["precision"]] if step["precision"] and f" {step['precision']}" not in step["output"] else []
+    notes += ["live rows"] if step["skips_rows"] else []
+    return f"{step['kernel']} ({', '.join(notes)})" if notes else str(step["kernel"])
 
 
 def operators(step: Document) -> str:

@@ -68,6 +68,37 @@ def takes_dynamic_cache(model: Any) -> bool:
     return bool(model._supports_default_dynamic_cache())
 
 
+def home_of(obj: object, method: str) -> str:
+    """The module in which the method of its class stands."""
+    return str(getattr(type(obj), method).__module__)
+
+
+def pools_one_model(obj: object, models: Sequence[nn.Module]) -> bool:
+    is_encoder = comes_from(obj, "sentence_transformers", "SentenceTransformer")
+    return (
+        is_encoder
+        and len(models) == 1
+        and models[0] is not obj
+        and home_of(obj, "encode").startswith("sentence_transformers.")
+    )
+
+
+def encodes_sentences(_: nn.Module, /, *args: Any, **kwargs: Any) -> bool:
+    """Of a call of `encode`, whose sixth argument says what it gives."""
+    return bool(kwargs.get("output_value", args[5] if len(args) > 5 else "sentence_embedding") == "sentence_embedding")
+
+
+def has_plain_generate(model: object) -> bool:
+    return "generate" not in vars(model) and home_of(model, "generate") == "transformers.generation.utils"
+
+
+def hides_its_cache(model: Any, /, *args: Any, **kwargs: Any) -> bool:
+    """Of a call of `generate`."""
+    configs = model.generation_config, kwargs.get("generation_config"), *args[1:2]
+    gives_all = kwargs.get("return_dict_in_generate") or any(getattr(x, "return_dict_in_generate", 0) for x in configs)
+    return not (gives_all or kwargs.get("custom_generate") or cache_keyword(kwargs))
+
+
 def entry_points(root: Any) -> list[nn.Module]:
     """The modules that are called from outside, and not just by their parent's `forward`.
 
