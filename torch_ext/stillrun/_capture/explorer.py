@@ -131,7 +131,7 @@ class Explorer:
             self.on_generator(value)
         elif issubclass(kind, (*FUNCTIONS, BuiltinMethodType, property, staticmethod, classmethod)):
             return self.function(value, name)
-        elif isinstance(vars(kind).get("__wrapped__"), property):  # such as an accelerated `forward`
+        elif isinstance(getattr(kind, "__wrapped__", None), property):  # such as an accelerated `forward`
             return self.visit(value.__wrapped__, name)
         elif not is_opaque(kind):
             return self.instance(value)
