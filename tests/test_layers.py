@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 
-RUNTIME = ("api", "archive", "engine", "exec", "plan", "weights", "torchscript", "program", "support")
+RUNTIME = ("api", "generate", "archive", "engine", "exec", "plan", "weights", "torchscript", "program", "support")
 
 # Each folder may include from itself and from those after it.
 LAYERS = [
@@ -48,8 +48,8 @@ PACKAGE = ROOT / "torch_ext/stillrun"
 
 # Each may import from itself and from those after it.
 PACKAGES = [
-    *("_cli", "_bench", "_backend", "_accelerate", "_compile", "_capture", "_fx", "_weights", "_verify", "_model"),
-    *("_trees", "_compat", "_libraries", "_support", "_C"),
+    *("_cli", "_serve", "_bench", "_backend", "_generate", "_accelerate", "_compile", "_capture", "_fx", "_weights"),
+    *("_verify", "_model", "_trees", "_compat", "_libraries", "_support", "_C"),
 ]
 
 

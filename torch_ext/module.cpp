@@ -15,6 +15,7 @@
 #include "torch_ext/builder.h"
 #include "torch_ext/caller.h"
 #include "torch_ext/decoding.h"
+#include "torch_ext/generator.h"
 #include "torch_ext/handle.h"
 #include "torch_ext/profile.h"
 #include "torch_ext/watch.h"
@@ -123,8 +124,9 @@ std::map<std::string, EnginePtr> load_programs(const std::filesystem::path& path
   return engines;
 }
 
-void save_programs(const std::map<std::string, const Engine*>& engines, const std::filesystem::path& path) {
-  without_gil([&] { write_archive(engines, path); });
+void save_programs(const std::map<std::string, const Engine*>& engines, const std::filesystem::path& path,
+                   const Extras& extras) {
+  without_gil([&] { write_archive(engines, path, extras); });
 }
 
 /// A module that TorchScript can call, trace and save in place of the model.
@@ -207,6 +209,7 @@ PYBIND11_MODULE(_C, module) {
   stillrun::add_attribute_watch(module);
   stillrun::add_write_watch(module);
   stillrun::add_decoding(module);
+  stillrun::add_generator(module);
   stillrun::add_profile(module);
   module.def("load_programs", stillrun::translated(stillrun::load_programs));
   module.def("save_programs", stillrun::translated(stillrun::save_programs));

@@ -9,7 +9,10 @@
 namespace stillrun::ops {
 
 bool Attention::operands_fit(const Step& step) const {
-  if (!step.has_inputs(kFlags + 1) || !std::ranges::all_of(step.views(), [&](const TensorView* view) {
+  if (!step.has_inputs(picks ? kPicks + 1 : kPicks) || !std::ranges::all_of(step.views(), [&](const TensorView* view) {
+        if (picks && view == &step.inputs[kPicks]) {
+          return view->dtype == c10::kLong && view->shape == Shape{step.inputs[kQuery].shape[0]};
+        }
         const bool is_cache =
             (view == &step.inputs[kKey] || view == &step.inputs[kValue]) && c10::isReducedFloatingType(view->dtype);
         return view->rank() == 4 &&
@@ -22,14 +25,14 @@ bool Attention::operands_fit(const Step& step) const {
   const auto is_by_key = [&](const TensorView& view) {
     return !view.present() || view.shape == Shape{q[0], q[1], q[2], v[2]};
   };
-  return v[0] == q[0] && q[1] % v[1] == 0 && step.inputs[kKey].shape == Shape{v[0], v[1], v[2], q[3]} &&
+  return (picks || v[0] == q[0]) && q[1] % v[1] == 0 && step.inputs[kKey].shape == Shape{v[0], v[1], v[2], q[3]} &&
          step.outputs[0].shape == Shape{q[0], q[1], q[2], v[3]} && is_by_key(step.inputs[kMask]) &&
          is_by_key(step.inputs[kFlags]);
 }
 
 bool Attention::strides_fit(const Step& step) const {
   return step.inputs[kQuery].is_unit(-1) && step.inputs[kKey].is_unit(-1) && step.inputs[kValue].is_unit(-1) &&
-         step.outputs[0].is_unit(-1);
+         step.outputs[0].is_unit(-1) && (!picks || step.inputs[kPicks].is_unit(0));
 }
 
 void Attention::print(std::ostream& out) const {
@@ -46,6 +49,7 @@ kernels::KernelPtr Attention::lower(const Step& step, Lowering& lowering) const 
                                         .depth = key.shape[3],
                                         .value_depth = out.shape[3],
                                         .heads_per_key = out.shape[1] / key.shape[1],
+                                        .pool_rows = picks ? key.shape[0] : 0,
                                         .q_strides = step.inputs[kQuery].strides,
                                         .k_strides = key.strides,
                                         .v_strides = step.inputs[kValue].strides,

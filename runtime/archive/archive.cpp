@@ -81,7 +81,7 @@ void write_to(c10::function_ref<void(std::string_view)> sink, c10::function_ref<
 
 void write_to(c10::function_ref<void(std::string_view)> sink, const Engine& engine, bool packed) {
   write_to(sink, [&](const Write& write) {
-    packed ? write_packed({{Archive::kMain, &engine}}, write) : write_format_1(engine, write);
+    packed ? write_packed({{Archive::kMain, &engine}}, {}, write) : write_format_1(engine, write);
   });
 }
 
@@ -114,7 +114,9 @@ Archive read_programs(const std::shared_ptr<Input>& input, const LoadOptions& op
 Archive read_archive(const std::shared_ptr<Input>& input, const LoadOptions& options) {
   Archive archive = read_programs(input, options);
   TORCH_CHECK(archive.programs.contains(Archive::kMain), "stillrun: cannot load ", input->name(),
-              ": there is no main program. It is damaged, or it is an entry of a cache_dir");
+              archive.extras.contains("generator")
+                  ? ": it holds a generator. Open it with Generator's `load`"
+                  : ": there is no main program. It is damaged, or it is an entry of a cache_dir");
   return archive;
 }
 
@@ -130,10 +132,11 @@ void write_archive(const Engine& engine, const std::filesystem::path& path, cons
   draft.commit();
 }
 
-void write_archive(const std::map<std::string, const Engine*>& programs, const std::filesystem::path& path) {
+void write_archive(const std::map<std::string, const Engine*>& programs, const std::filesystem::path& path,
+                   const Extras& extras) {
   Draft draft(path);
   write_to([&](std::string_view part) { draft.write(part); },
-           [&](const Write& write) { write_packed(programs, write); });
+           [&](const Write& write) { write_packed(programs, extras, write); });
   draft.commit();
 }
 

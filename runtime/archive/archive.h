@@ -17,6 +17,9 @@ namespace stillrun {
 class Engine;
 class Weight;
 
+/// Texts that a file of format 2 holds beside its programs, each in the record `extra/NAME`.
+using Extras = std::map<std::string, std::string>;
+
 struct Archive {
   struct Entry {
     Program program;
@@ -30,6 +33,7 @@ struct Archive {
 
   std::map<std::string, Entry> programs;
   std::vector<std::shared_ptr<Weight>> weights;  ///< While these last, an engine takes them with no copy.
+  Extras extras;
 };
 
 Archive read_archive(const std::shared_ptr<Input>& input, const LoadOptions& options = {});
@@ -43,6 +47,7 @@ std::string archive_bytes(const Engine& engine, const SaveOptions& options = {})
 void write_archive(const Engine& engine, const std::filesystem::path& path, const SaveOptions& options);
 
 /// The same for several programs, in format 2.
-void write_archive(const std::map<std::string, const Engine*>& programs, const std::filesystem::path& path);
+void write_archive(const std::map<std::string, const Engine*>& programs, const std::filesystem::path& path,
+                   const Extras& extras);
 
 }  // namespace stillrun

@@ -25,6 +25,7 @@
 namespace stillrun {
 
 constexpr const char* kVersionRecord = "extra/stillrun.version";
+constexpr std::string_view kExtraFolder = "extra/";
 constexpr std::string_view kPackedVersion = "2";
 constexpr const char* kManifestRecord = "manifest";
 
@@ -61,7 +62,7 @@ inline std::array<int64_t, 5> numbers_of(const kernels::Encoding& encoding) {
 /// Takes all the bytes that it is given, and gives their count.
 using Write = std::function<size_t(const void*, size_t)>;
 
-void write_packed(const std::map<std::string, const Engine*>& programs, const Write& write);
+void write_packed(const std::map<std::string, const Engine*>& programs, const Extras& extras, const Write& write);
 
 /// The checksums of all but the weights are the caller's to check.
 Archive read_packed(Zip& zip, const LoadOptions& options);

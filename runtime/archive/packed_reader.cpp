@@ -51,6 +51,11 @@ class Reader {
       archive_.programs.emplace(name, read_program());
     }
     check(!archive_.programs.empty(), "there is no program");
+    for (const std::string& record : zip_.records()) {
+      if (record.starts_with(kExtraFolder) && record != kVersionRecord) {
+        archive_.extras[record.substr(kExtraFolder.size())] = zip_.text(record);
+      }
+    }
     return std::move(archive_);
   }
 

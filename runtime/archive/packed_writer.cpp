@@ -65,7 +65,10 @@ class Writer {
     program_lines_ << ")\n";
   }
 
-  void finish() {
+  void finish(const Extras& extras) {
+    for (const auto& [name, text] : extras) {
+      add_record(c10::str(kExtraFolder, name), text);
+    }
     add_record(kManifestRecord, weight_lines_.str() + tensor_lines_.str() + program_lines_.str());
     zip_.writeEndOfFile();
   }
@@ -147,14 +150,14 @@ class Writer {
 
 }  // namespace
 
-void write_packed(const std::map<std::string, const Engine*>& programs, const Write& write) {
+void write_packed(const std::map<std::string, const Engine*>& programs, const Extras& extras, const Write& write) {
   Writer writer(write);
   for (const auto& entry : programs) {
     entry.second->with_program([&](const Program& program, const WeightStore& store) {
       writer.add(entry.first, program, entry.second->options(), store);
     });
   }
-  writer.finish();
+  writer.finish(extras);
 }
 
 }  // namespace stillrun

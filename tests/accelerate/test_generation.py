@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -263,3 +264,54 @@ def test_logits_at_the_padding_where_attention_is_spelled_out():
     tokens, mask = torch.arange(3, 9)[None], torch.tensor([[0, 0, 1, 1, 1, 1]])
     results = [x(tokens, attention_mask=mask, past_key_values=transformers.DynamicCache()) for x in pair_of(model)]
     torch.testing.assert_close(*(x.logits for x in results), atol=1e-4, rtol=1e-4)
+
+
+def steps_of(model, note):
+    return [step for graph in stillrun.status(model).graphs if note in graph.call for step in graph.explain().steps]
+
+
+def test_a_prompt_skips_its_padding_unless_the_caller_gets_the_cache():
+    pair, mask = (
+        pair_of(make("llama", hidden_size=192, intermediate_size=512, initializer_range=0.05)),
+        (torch.arange(40) >= torch.tensor([[0], [35], [12]])).long(),
+    )
+    tokens = prompt(3, 40) * mask
+    results = assert_same(pair, tokens, attention_mask=mask)
+    keys = [result.past_key_values.layers[0].keys for result in results]
+    torch.testing.assert_close(*keys, atol=1e-4, rtol=1e-3)
+
+    def skips_everywhere(graph):
+        return all(step.skips_rows for step in graph.explain().steps[:-1] if "gemm" in step.kernel)
+
+    assert not any(map(skips_everywhere, stillrun.status(pair[0]).graphs))
+    assert torch.equal(*(model.generate(tokens, attention_mask=mask, max_new_tokens=9) for model in pair))
+    assert any(map(skips_everywhere, stillrun.status(pair[0]).graphs))
+
+
+def test_a_rounded_models_cache_has_16_bits_and_still_crops_pickles_and_goes_on_in_eager():
+    (fast, model), tokens = pair_of(make("llama"), precision="bfloat16"), prompt(2, 12)
+    cache = fast(tokens[:, :11], past_key_values=transformers.DynamicCache()).past_key_values
+    assert cache.layers[0].keys.dtype == torch.bfloat16
+    cache.crop(-2)
+    for one in (model, fast):
+        logits = one(tokens[:, 9:], past_key_values=pickle.loads(pickle.dumps(cache))).logits
+        assert error(logits, model(tokens).logits[:, 9:]) < 0.05
+    attention = [step for step in steps_of(fast, "prompt") if "attention" in step.kernel]
+    assert attention and all(step.inputs[1].startswith("bfloat16") for step in attention)
+
+
+def test_a_norm_that_is_spelled_out_is_one_step():
+    pair = pair_of(make("llama"))
+    assert_same(pair, prompt(1, 5))
+    norms = [step.ops for step in steps_of(pair[0], "a step") if "aten::rsqrt" in step.ops]
+    assert len(norms) == 5 and all({"aten::pow", "aten::mean", "aten::mul"} <= {*ops} for ops in norms)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_beams_share_the_encoders_keys_and_swap_in_place(batch):
+    pair = pair_of(make("t5"))
+    with patch.object(transformers.DynamicCache, "reorder_cache", autospec=True) as reorder:
+        pair[0].generate(prompt(batch, 9), num_beams=3, min_new_tokens=12, max_new_tokens=12)
+    assert reorder.call_count <= 1
+    cache = assert_same(pair, prompt(batch, 9), num_beams=3)[0].past_key_values
+    assert (cache.cross_attention_cache.layers[0].keys.stride(0) == 0) == (batch == 1)

@@ -1,15 +1,17 @@
-"""`encode`, `predict`, a pipeline and the chat example, on pretrained models."""
+"""`encode`, `predict` and a pipeline, on pretrained models."""
 
-import subprocess
-import sys
-from pathlib import Path
+import copy
+import pickle
 
+import pytest
 import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 
 import stillrun
-from hub import MINILM, SMOLLM, available
+from generators import make
+from hub import MINILM, RERANKER, available
 
 TEXTS = ["One.", "A second text, which is longer than the first.", "Und ein dritter: 🙂"]
 
@@ -28,7 +30,7 @@ def test_encode():
 
 
 def test_predict():
-    model = CrossEncoder(available("cross-encoder/ms-marco-MiniLM-L6-v2"))
+    model = CrossEncoder(available(RERANKER))
     assert_same_with_one_graph(model, lambda one: one.predict([("Which?", text) for text in TEXTS]))
 
 
@@ -37,10 +39,30 @@ def test_a_pipeline():
     assert_same_with_one_graph(pipeline, *[lambda one, text=text: one(text) for text in TEXTS])
 
 
-def test_the_chat_example_remembers_the_conversation():
-    available(SMOLLM)
-    command = [sys.executable, Path(__file__).parents[2] / "examples/chat.py", "--max-new-tokens=40"]
-    questions = "What is the capital of France?\nAnd that of Italy?\n"
-    run = subprocess.run(command, input=questions, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    assert "Paris" in run.stdout and "Rome" in run.stdout and run.stdout.count("tokens a second") == 2
+def test_encode_skips_the_padding_and_still_gives_token_embeddings():
+    model = SentenceTransformer(available(MINILM))
+    texts = [" ".join(TEXTS * count) for count in (1, 4, 2)]
+    expected = [model.encode(texts, output_value=kind) for kind in ("sentence_embedding", "token_embeddings", None)]
+    stillrun.accelerate(model, strict=True).encode(texts)
+    (graph,) = stillrun.status(model).graphs
+    assert any(step.skips_rows and "gemm" in step.kernel for step in graph.explain().steps)
+    for same in (model, pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        torch.testing.assert_close(same.encode(texts), expected[0], atol=1e-4, rtol=1e-3)
+        torch.testing.assert_close(
+            same.encode(texts, output_value="token_embeddings"), expected[1], atol=1e-4, rtol=1e-3
+        )
+    for got, wanted in zip(model.encode(texts, output_value=None), expected[2], strict=True):
+        torch.testing.assert_close(got["token_embeddings"], wanted["token_embeddings"], atol=1e-4, rtol=1e-3)
+    assert not {"encode", "forward"} & vars(stillrun.restore(model)).keys()
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_decoder_that_is_pooled_at_its_last_token_skips_the_padding(side, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(available(MINILM), padding_side=side)
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    make("qwen3", vocab_size=len(tokenizer), hidden_size=96, use_sliding_window=False).model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    model = SentenceTransformer(modules=[modules.Transformer(str(tmp_path)), modules.Pooling(96, "lasttoken")])
+    assert_same_with_one_graph(model, lambda one: one.encode([" ".join(TEXTS * count) for count in (1, 4, 2)]))
+    products = [step for step in stillrun.status(model).graphs[0].explain().steps if "gemm" in step.kernel]
+    assert products and all(step.skips_rows for step in products)

@@ -129,3 +129,13 @@ def test_a_rotary_embedding_is_one_pass_in_two_halves():
 
     report = plan_of(model, [(2, 7, 3, 12), (7, 12), (7, 12)], [(1, 1, 2, 5), (1, 5), (1, 5)], debug=True)
     assert kernels(report) == ["elementwise"] * 2 and all(step.output.endswith("6]") for step in report.steps)
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+def test_keys_that_are_picked_from_a_pool_are_read_where_they_lie(queries):
+    def model(q, k, v, rows):
+        return F.scaled_dot_product_attention(q, k[rows], v[rows])
+
+    tensors = randn((3, 2, queries, 16), (5, 2, 50, 16), (5, 2, 50, 16))
+    calls = [(*tensors, torch.tensor(rows)) for rows in ([4, 0, 4], [1, 5, 0], [-1, -5, 2], [-6, 0, 0])]
+    assert kernels(check(model, calls, may_raise=True, debug=True).explain(*calls[0])) == ["attention"]

@@ -7,7 +7,7 @@ from eager import check, define, kernels, plan_of
 
 
 def model(expression):
-    return define(f"def forward(x: Tensor):\n    x = x.sin()\n    return {expression}")
+    return define(f"def forward(x: Tensor):\n    x = x.atan()\n    return {expression}")
 
 
 @pytest.mark.parametrize(

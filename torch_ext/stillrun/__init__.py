@@ -10,6 +10,7 @@ from stillrun._accelerate import accelerate, refresh, restore, status
 from stillrun._accelerate.report import Status
 from stillrun._C import Block, Report, Step
 from stillrun._compile import compile, load
+from stillrun._generate import Generator, GeneratorStats, Stream
 from stillrun._model import Model, Stats
 from stillrun._verify.check import check
 from stillrun._verify.compare import Difference
@@ -21,12 +22,15 @@ __version__ = _version("stillrun")
 __all__ = [
     "Block",
     "Difference",
+    "Generator",
+    "GeneratorStats",
     "Measurement",
     "Model",
     "Report",
     "Stats",
     "Status",
     "Step",
+    "Stream",
     "accelerate",
     "bench",
     "check",

@@ -1,3 +1,5 @@
+#include <c10/util/Exception.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -41,12 +43,22 @@ AttentionKernel::AttentionKernel(const Attention& work, Target target)
       can_skip_(work.hiding ? work.hiding->fill <= kHidingFill : work.has_mask),
       skips_(can_skip_ && work.keys >= kFewestSkippingKeys) {}
 
+void AttentionKernel::check_picks(const Operands& operands) const {
+  for (int64_t batch = 0; work_.pool_rows > 0 && batch < work_.batch; ++batch) {
+    const int64_t pick = static_cast<const int64_t*>(operands.inputs[5])[batch];
+    TORCH_CHECK_INDEX(pick >= -work_.pool_rows && pick < work_.pool_rows, "index ", pick,
+                      " is out of bounds for dimension 0 with size ", work_.pool_rows);
+  }
+}
+
 AttentionKernel::Head AttentionKernel::head_of(const Operands& operands, int64_t index, int64_t query) const {
   const int64_t batch = index / work_.heads, own = index % work_.heads;
   const auto of_query = [&](const Dims& strides) { return batch * strides[0] + own * strides[1] + query * strides[2]; };
+  const int64_t pick = work_.pool_rows > 0 ? static_cast<const int64_t*>(operands.inputs[5])[batch] : batch;
+  const int64_t row = pick < 0 ? pick + work_.pool_rows : pick;
   const auto of_key = [&](int input, const Dims& strides, const HeadRows& rows) {
     return static_cast<const std::byte*>(operands.inputs[input]) +
-           (batch * strides[0] + own / work_.heads_per_key * strides[1]) * rows.element_bytes();
+           (row * strides[0] + own / work_.heads_per_key * strides[1]) * rows.element_bytes();
   };
   Head head{.query = query,
             .q = static_cast<const float*>(operands.inputs[0]) + of_query(work_.q_strides),
@@ -93,7 +105,7 @@ void AttentionKernel::finish(const Head& head, const Running& running) const {
 KernelPtr make_kernel(const Attention& given, Target target) {
   Attention work = given;
   const bool is_step = work.queries == 1 && !work.causal;
-  if (is_step && work.heads_per_key == 1 && work.k_strides[0] == 0 && work.v_strides[0] == 0) {
+  if (is_step && work.pool_rows == 0 && work.heads_per_key == 1 && work.k_strides[0] == 0 && work.v_strides[0] == 0) {
     take_as_queries(work, 0, work.batch);
   } else if (is_step) {
     take_as_queries(work, 1, std::exchange(work.heads_per_key, 1));

@@ -14,6 +14,9 @@ namespace stillrun::kernels {
 struct Attention {
   int64_t batch = 0, heads = 0, queries = 0, keys = 0, depth = 0, value_depth = 0;
   int64_t heads_per_key = 1;  ///< Head `h` reads head `h / heads_per_key` of k and v.
+  /// If not 0, k and v have so many rows along their first axis, and a sixth input has the index of one for each row of
+  /// the batch. A negative index counts from the end.
+  int64_t pool_rows = 0;
   Dims q_strides, k_strides, v_strides, mask_strides, flag_strides, out_strides;
   float scale = 1;
   bool has_mask = false;

@@ -25,6 +25,9 @@ class AttentionKernel : public Kernel {
 
   AttentionKernel(const Attention& work, Target target);
 
+  /// Throws if a row of the batch picks none of the pool.
+  void check_picks(const Operands& operands) const;
+
   /// `index` counts over the batch and the heads.
   Head head_of(const Operands& operands, int64_t index, int64_t query) const;
 

@@ -51,6 +51,7 @@ class PackedAttention final : public AttentionKernel {
 
   /// The tasks share the strips of all heads, each of which counts by the queries of its text.
   void run(const Operands& operands) const override {
+    check_picks(operands);
     int64_t total = 0;
     for (int64_t text = 0; text < work_.batch; ++text) {
       const KeyRange queries = queries_of(operands, text);

@@ -59,6 +59,7 @@ class StreamingAttention final : public AttentionKernel {
   }
 
   void run(const Operands& operands) const override {
+    check_picks(operands);
     auto* const all = reinterpret_cast<float*>(operands.scratch);
     const auto state_of_part = [&](int64_t item) {
       return state_in(all + tasks_ * task_floats_ + item * state_floats_);

@@ -105,7 +105,8 @@ class Fuser {
     return (reindex_step(consumer, read, written) || reindex_step(producer, written, read)) &&
            std::ranges::all_of(consumer.inputs, [&](const TensorView& view) {
              return written_at_[view.buffer] != source ||
-                    std::ranges::find(producer.outputs, view) != producer.outputs.end();
+                    (std::ranges::find(producer.outputs, view) != producer.outputs.end() &&
+                     !c10::isReducedFloatingType(view.dtype));  // It is rounded only as it is stored.
            });
   }
 

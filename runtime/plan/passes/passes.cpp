@@ -23,6 +23,7 @@ void optimize(ops::Trace& trace, c10::ArrayRef<TensorView> results, const Option
     run(fuse_attention, "fuse_attention");
   }
   run(attend_to_halves, "attend_to_halves");
+  run(attend_to_pools, "attend_to_pools");
   run(fuse_rms_norm, "fuse_rms_norm");
   run(fuse_pointwise, "fuse_pointwise");
   run(read_through_joins, "read_through_joins");

@@ -36,6 +36,10 @@ void fuse_attention(ops::Trace& trace);
 /// Has attention read keys and values of 16 bits where they lie, and not a copy of a whole cache in float32.
 void attend_to_halves(ops::Trace& trace);
 
+/// Has attention read keys and values that are `pool[picks]` from the pool itself, as each sequence of a generator has
+/// its own place there.
+void attend_to_pools(ops::Trace& trace);
+
 /// Turns a norm that is spelled out as `x * rsqrt(mean(x * x) + epsilon)` into one pass over each row.
 void fuse_rms_norm(ops::Trace& trace);
 

@@ -99,7 +99,7 @@ class Checker:
         if self.quantization.precision == "float32":
             if difference := self.difference(answer, precision if precision != "float32" else self.precision):
                 raise NeedsEagerError(f"its graph differs from eager. {difference}")
-        elif not self.is_eager_rounded:
+        elif self.job.is_real and not self.is_eager_rounded:
             report_error(build.model, self.quantization, rounding_error([answer], [self.expected]))
 
     def difference(self, answer: list[Any], precision: str) -> str:

@@ -28,5 +28,6 @@ class Job:
     # Gives a small job of the same form, which is quicker to record and to check.
     miniature: Callable[[], "Job"] | None = None
     needs_miniature: bool = False
+    is_real: bool = True  # The error of rounding on a call that was made up would tell nothing.
     settings: Mapping[str, str] = field(default_factory=dict)  # unless the user has given others
     note: str = ""  # for `status`

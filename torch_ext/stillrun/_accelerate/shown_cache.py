@@ -36,6 +36,7 @@ class BufferedKeys:
     is_compileable = True  # So the library never leaves the mask out.
     rounds = False  # float32 to bfloat16
     is_padding: Tensor | None = None  # for each new token, if the keys of those are to be zeros
+    rows: Tensor | None = None  # If the buffers have a pool's windows in place of the batch: that of each row.
 
     @property
     def is_initialized(self) -> bool:
@@ -64,13 +65,21 @@ class BufferedKeys:
             if list(map(value_of, Form.of(new, 0))) != list(map(value_of, Form.of(buffer, 0))):
                 raise OtherLayout
         if (key := id(self.start)) not in self.places:
-            self.places[key] = torch.arange(key_states.shape[2]) + (
+            places = torch.arange(key_states.shape[2]) + (
                 self.length if self.start is NO_START else self.length - self.start
             )
-        places = self.places[key]
+            self.places[key] = places if self.rows is None else self.rows[:, None] + places
         self.length, self.updates = self.length + key_states.shape[2], self.updates + 1
-        keys, values = self.keys.index_copy_(2, places, key_states), self.values.index_copy_(2, places, value_states)
+        keys, values = self.store(self.places[key], key_states, value_states)
         return (keys.to(given[0]), values.to(given[1])) if self.rounds else (keys, values)
+
+    def store(self, places: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Gives all that the batch has."""
+        if self.rows is None:
+            return self.keys.index_copy_(2, places, keys), self.values.index_copy_(2, places, values)
+        self.keys[:, :, 0][places] = keys.transpose(1, 2)
+        self.values[:, :, 0][places] = values.transpose(1, 2)
+        return self.keys[self.rows], self.values[self.rows]
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.keys.shape[2], self.start
@@ -109,13 +118,17 @@ class BufferedCall:
         states: Sequence[dict[str, Any]],
         crossed: Any,
         is_padding: Tensor | None,
+        rows: Sequence[Tensor] = (),
     ) -> Any:
-        """`states` are those of the recurrent layers. `crossed` has the encoder's keys, and which are there."""
+        """`states` are those of the recurrent layers. `crossed` has the encoder's keys, and which are there.
+
+        With `rows`, each buffer has all the windows of a pool, and those pick one for each row of the batch.
+        """
         cache = own = self.cache_of(length.item(), buffers, [NO_START if x is None else x.item() for x in starts])
         for index, state in zip(self.layout.recurrent, states, strict=True):
             vars(own.layers[index]).update(state)
-        for index in self.layout.filled:
-            own.layers[index].is_padding = is_padding
+        for index, (buffer, _) in zip(self.layout.filled, self.layout.places[::2], strict=True):
+            own.layers[index].is_padding, own.layers[index].rows = is_padding, rows[buffer] if rows else None
         if crossed:
             cache = cache_utils.EncoderDecoderCache(own, cache_utils.DynamicCache())
             cache.cross_attention_cache, cache.is_updated = crossed

@@ -12,7 +12,7 @@ from types import ModuleType
 import torch
 
 from stillrun._cli import commands
-from stillrun._cli.options import make_parser
+from stillrun._cli.options import TEXT_COMMANDS, make_parser
 from stillrun._cli.streams import STDOUT, no_advice, stdout_to_stderr
 from stillrun._support.messages import cause_of
 
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(argv)
     try:
         with no_advice():
-            return run(options)
+            return run_with_text(options) if options.command in TEXT_COMMANDS else run(options)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
@@ -56,6 +56,19 @@ def run(options: Namespace) -> int:
         name = os.fsencode(options.model.name).decode(errors="replace")
         plots.save(getattr(plots, options.command), document, name, options.plot)
     return 0 if document.get("ok", True) else MISMATCH
+
+
+def run_with_text(options: Namespace) -> int:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would compete with the model's.
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    try:
+        getattr(import_module("stillrun._cli.serving"), options.command)(options)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"stillrun: {options.command} needs {error.name or error}. Install the extra stillrun[serve]"
+        ) from error
+    return 0
 
 
 def optional(module: str, need: str) -> ModuleType:

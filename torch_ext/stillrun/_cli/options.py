@@ -3,13 +3,16 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import stillrun
 from stillrun._bench.forms import PEERS, QUICK_PEERS
+from stillrun._generate import CACHE_BYTES, MAX_BATCH
 from stillrun._model.options import Precision
 
 PRECISIONS = get_args(Precision)
+
+TEXT_COMMANDS = ("serve", "chat", "pack")
 
 INPUTS = """\
 forms of --input, one for each argument of the model:
@@ -35,14 +38,77 @@ def positive(kind: type[int] | type[float], most: float) -> Callable[[str], floa
     return number
 
 
+def port(text: str) -> int:
+    if not 0 <= int(text) < 1 << 16:
+        raise argparse.ArgumentTypeError(f"must be from 0 to 65535, but is {text}")
+    return int(text)
+
+
+def add_text_commands(commands: Any) -> None:
+    def command(name: str, purpose: str, example: str) -> Any:
+        parser = commands.add_parser(
+            name,
+            help=purpose,
+            description=f"{purpose[0].upper()}{purpose[1:]}.",
+            epilog=f"example: stillrun {name} {example}",
+        )
+        add = parser.add_argument
+        add(
+            "model", metavar="MODEL", help="a name on Hugging Face, a folder of a model, or a file from `stillrun pack`"
+        )
+        add("--precision", choices=PRECISIONS, metavar="NAME", help="round the weights: any of %(choices)s")
+        add("--threads", type=positive(int, 1024), metavar="N", help="for the model (default: one for each core)")
+        parser.set_defaults(max_batch=MAX_BATCH, cache_mb=CACHE_BYTES >> 20)
+        if name != "pack":
+            add(
+                "--cache-mb",
+                type=positive(int, 1 << 30),
+                metavar="N",
+                default=CACHE_BYTES >> 20,
+                help="for keys and values (default: %(default)s)",
+            )
+        return parser
+
+    parser = command("serve", "serve a chat model, an embedder or a reranker to OpenAI's clients", "minilm.stillrun")
+    add, keys = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("--host", default="127.0.0.1", help="to listen on (default: %(default)s)")
+    add("--port", type=port, default=8000, help="0 takes any that is free (default: %(default)s)")
+    keys("--api-key", metavar="KEY", help="that clients must give (default: the variable STILLRUN_API_KEY)")
+    keys("--no-api-key", action="store_true", help="let in anyone who can reach the host")
+    add(
+        "--max-batch",
+        type=positive(int, 256),
+        default=MAX_BATCH,
+        metavar="N",
+        help="the requests that generate at once (default: %(default)s)",
+    )
+    add(
+        "--max-requests",
+        type=positive(int, 4096),
+        default=256,
+        metavar="N",
+        help="that run or wait (default: %(default)s)",
+    )
+
+    add = command("chat", "talk with a model in the terminal", "HuggingFaceTB/SmolLM2-135M-Instruct").add_argument
+    add("--system", metavar="TEXT", help="the system's message")
+    add("--temperature", type=float, metavar="T", help="0 is greedy search (default: the model's own)")
+    add("--max-tokens", type=positive(int, 1 << 30), metavar="N", help="of each answer")
+
+    example = "sentence-transformers/all-MiniLM-L6-v2 -o minilm.stillrun"
+    add = command("pack", "write one file with all that serving a model needs", example).add_argument
+    add("-o", "--output", type=Path, required=True, metavar="FILE")
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="stillrun",
-        description="Tells whether stillrun runs a model right, how fast, and where the time goes.",
+        description="Serves a model, or tells whether stillrun runs it right, how fast, and where the time goes.",
         epilog="example: stillrun bench model.pt --input float32:1x64",
     )
     parser.add_argument("--version", action="version", version=f"stillrun {stillrun.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    add_text_commands(commands)
 
     def command(name: str, purpose: str, example: str) -> Callable[..., object]:
         add = commands.add_parser(

@@ -71,7 +71,7 @@ class DiskCache:
     def save(self) -> None:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            _C.save_programs(self.engines, str(self.path))
+            _C.save_programs(self.engines, str(self.path), {})
         except (RuntimeError, OSError) as error:
             warnings.warn(
                 f"stillrun: cannot write to cache_dir, so the next process packs again: {error}", stacklevel=1

@@ -186,7 +186,7 @@ class Analysis {
     const auto* attention = step.as<Attention>();
     const bool is_by_key = attention && (input == Attention::kKey || input == Attention::kValue);
     if (step.as<ops::Product>() ? input != ops::kLeft && input != ops::kAddend
-                                : attention && input > Attention::kValue) {
+                                : attention && input > (attention->picks ? Attention::kQuery : Attention::kValue)) {
       return false;
     }
     const std::optional<TokenLayout> layout = layout_of(view, skip.axes, skip.live.batch);
