@@ -116,7 +116,7 @@ if(STILLRUN_TESTS)
   add_test(NAME runtime_tests COMMAND runtime_tests)
 
   # Other builds compile these, most against the installed package. This target gives clang-tidy their commands.
-  file(GLOB_RECURSE consumers CONFIGURE_DEPENDS benchmarks/serving/*.cpp examples/server/*.cpp tests/embedding/*.cpp)
+  file(GLOB_RECURSE consumers CONFIGURE_DEPENDS benchmarks/serving/*.cpp examples/*.cpp tests/embedding/*.cpp)
   add_library(consumers OBJECT EXCLUDE_FROM_ALL ${consumers})
   target_sources(consumers PRIVATE runtime/torchscript/absent.cpp)
   target_compile_definitions(consumers PRIVATE STILLRUN_VERSION="${PROJECT_VERSION}")

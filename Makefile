@@ -6,7 +6,7 @@
 #   make build      build the Python package and install it in .venv, editable
 #   make bench      time every workload beside every peer; ARGS="--help" lists the options
 #   make precision  time each precision beside the peers' quantised models, with its error
-#   make generation  time generate beside llama.cpp, which pip first compiles
+#   make generation  time generate and serve beside llama.cpp, which pip first compiles
 #   make padding    time encode and predict on texts of mixed lengths, beside CTranslate2
 #   make drop-in    time generate, encode and pipelines, accelerated and not
 #   make startup    measure the first answer of compile, load and accelerate, in time and memory
@@ -74,7 +74,7 @@ bench: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained
 precision: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained
 	$(RUN) benchmarks.precision $(ARGS)
 
-generation: build .venv/.extra-bench .venv/.extra-generation .venv/.extra-peers .venv/.extra-pretrained
+generation: build .venv/.extra-bench .venv/.extra-generation .venv/.extra-peers .venv/.extra-pretrained .venv/.extra-serve
 	$(RUN) benchmarks.generation $(ARGS)
 
 padding: build .venv/.extra-bench .venv/.extra-peers .venv/.extra-pretrained

@@ -1,4 +1,4 @@
-"""Times `generate` beside llama.cpp and CTranslate2."""
+"""Times `generate` and `stillrun serve` beside llama.cpp and CTranslate2."""
 
 import argparse
 import json
@@ -12,12 +12,13 @@ import torch
 import transformers
 
 from benchmarks import machine
+from benchmarks.generation.clients import report_servers
 from benchmarks.generation.decoders import FORMS, Case, report
 from benchmarks.generation.whisper import report_whisper
 from benchmarks.precision.language import LANGUAGE_MODEL
 from benchmarks.pretrained import LLAMA_1B
 
-MODELS = ("small", "large", "whisper")
+MODELS = ("small", "large", "whisper", "server")
 
 
 def report_small(precisions: Sequence[str], rounds: int) -> dict[str, Any]:
@@ -54,6 +55,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             report_large(options.precisions, options.rounds)
         if "whisper" in options.models:
             report_whisper(options.rounds)
+        if "server" in options.models:
+            report_servers(options.rounds)
     if results:
         options.json.write_text(json.dumps({"cpu": machine.cpu_name(), "threads": results}, indent=2))
 

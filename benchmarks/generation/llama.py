@@ -1,6 +1,7 @@
 """llama.cpp on the same weights, through the bindings that pip compiles for this CPU."""
 
 import ctypes
+import json
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from importlib.metadata import version
@@ -14,8 +15,20 @@ from torch import Tensor
 from benchmarks import artifacts
 
 
-def write_gguf(model: Any, path: Path) -> None:
-    """Of a model of the Llama family, in float32 and with no tokenizer."""
+def add_tokenizer(writer: Any, tokenizer: Any) -> None:
+    """One of byte pairs. It is given token ids, so how it would split a text does not matter."""
+    tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens)
+    writer.add_token_types([3 if token in tokenizer.added_tokens_encoder else 1 for token in tokens])
+    writer.add_token_merges(list(map(" ".join, json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"])))
+    writer.add_bos_token_id(tokenizer.bos_token_id)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+
+
+def write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
+    """Of a model of the Llama family, in float32."""
     gguf, config = import_module("gguf"), model.config
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
@@ -27,7 +40,7 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
+    add_tokenizer(writer, tokenizer) if tokenizer else writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # It rotates neighbours, and not the halves of a head.
@@ -37,6 +50,20 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def gguf_file(model: Any, form: str, tokenizer: Any = None) -> Path:
+    library = import_module("llama_cpp")
+    name = artifacts.fingerprint(model, (), version("llama-cpp-python"), *["with a tokenizer"] * bool(tokenizer))
+    whole = artifacts.cached(f"{name}.F32.gguf", lambda path: write_gguf(model, tokenizer, path))
+
+    def quantize(path: Path) -> None:
+        options = library.llama_model_quantize_default_params()
+        options.ftype = getattr(library, f"LLAMA_FTYPE_MOSTLY_{form}")
+        if library.llama_model_quantize(bytes(whole), bytes(path), ctypes.byref(options)):
+            raise RuntimeError(f"llama.cpp cannot quantise to {form}")
+
+    return artifacts.cached(f"{name}.{form}.gguf", quantize)
 
 
 # llama.cpp configures AMX once for each thread, and would crash after another library had released the tiles there.
@@ -51,7 +78,7 @@ class Llama:
         self.silence = library.llama_log_callback(lambda *_: None)
         library.llama_log_set(self.silence, None)
         library.llama_backend_init()
-        self.path = self.file(model, form)
+        self.path = gguf_file(model, form)
         options = library.llama_context_default_params()
         options.n_ctx = options.n_batch = rows * (positions + -positions % 256)
         options.n_seq_max = rows
@@ -60,18 +87,6 @@ class Llama:
         self.model = library.llama_model_load_from_file(bytes(self.path), library.llama_model_default_params())
         self.context, self.vocabulary = library.llama_init_from_model(self.model, options), model.config.vocab_size
         self.batch = library.llama_batch_init(options.n_batch, 0, 1)
-
-    def file(self, model: Any, form: str) -> Path:
-        name = artifacts.fingerprint(model, (), version("llama-cpp-python"))
-        whole = artifacts.cached(f"{name}.F32.gguf", lambda path: write_gguf(model, path))
-
-        def quantize(path: Path) -> None:
-            options = self.library.llama_model_quantize_default_params()
-            options.ftype = getattr(self.library, f"LLAMA_FTYPE_MOSTLY_{form}")
-            if self.library.llama_model_quantize(bytes(whole), bytes(path), ctypes.byref(options)):
-                raise RuntimeError(f"llama.cpp cannot quantise to {form}")
-
-        return artifacts.cached(f"{name}.{form}.gguf", quantize)
 
     def crop(self, length: int) -> None:
         self.library.llama_memory_seq_rm(self.library.llama_get_memory(self.context), -1, length, -1)

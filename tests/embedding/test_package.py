@@ -1,5 +1,6 @@
 """The installed package, as a C++ project meets it."""
 
+import json
 import re
 import subprocess
 from pathlib import Path
@@ -125,3 +126,16 @@ def test_a_libtorch_program_runs_an_archive_once_it_loads_the_library(tmp_path):
     loaded = load(library())
     assert loaded.returncode == 0, loaded.stderr
     torch.testing.assert_close(torch.tensor([[float(word) for word in loaded.stdout.split()]]), Parent(child)(x))
+
+
+def test_the_example_generates_from_a_stored_file():
+    stored, program = ROOT / "tests/generate/stored", build(ROOT / "examples/generate") / "generate"
+    prompts, expected = zip(*json.loads((stored / "answers.json").read_text()), strict=True)
+
+    def generate(lines):
+        command = [program, stored / "v1.stillrun", "10"]
+        return subprocess.run(command, input="\n".join(lines), env=ENVIRONMENT, text=True, capture_output=True)
+
+    printed = generate(" ".join(map(str, tokens)) for tokens in prompts).stdout
+    assert [list(map(int, line.split())) for line in printed.splitlines()] == list(expected)
+    assert "has the token 1000" in generate(["1 2", "1000"]).stderr

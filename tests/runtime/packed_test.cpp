@@ -55,7 +55,7 @@ TEST(Packed, SeveralProgramsShareOneSetOfWeights) {
   tripling.replace(tripling.find("float 2"), 7, "float 3");
   const Engine first(parse_program(kProgramText, {weight}), {}), second(parse_program(tripling, {weight}), {});
   std::string bytes;
-  write_packed({{Archive::kMain, &first}, {"decode", &second}}, [&](const void* data, size_t size) {
+  write_packed({{Archive::kMain, &first}, {"decode", &second}}, {}, [&](const void* data, size_t size) {
     bytes.append(static_cast<const char*>(data), size);
     return size;
   });

@@ -50,7 +50,7 @@ class QuantizedGemm final : public Kernel {
         block_columns_(choose_block_columns(target)),
         group_blocks_(ceil_div(filters_.outputs, block_columns_)),
         staged_floats_(staged_rows_ * staged_stride_ + (amx_       ? kAmxRows
-                                                        : streams_ ? kTileRows
+                                                        : streams_ ? kMostStreamedRows
                                                                    : 0) *
                                                            block_columns_),
         task_floats_(bands_.scratch_floats() + staged_floats_ +
@@ -120,8 +120,8 @@ class QuantizedGemm final : public Kernel {
 
   bool should_stream(const Encoding& encoding, const PanelLayout& layout, Target target) const {
     const int64_t rows = geometry_.out_pixels();
-    return target.vendor == Vendor::Amd && rows <= kTileRows && multiply_.stream[rows] != nullptr && !by_image_ &&
-           filters_.outputs * filters_.depth() > target.caches.l1 &&
+    return target.vendor == Vendor::Amd && rows <= kMostStreamedRows && multiply_.stream[rows] != nullptr &&
+           !by_image_ && filters_.outputs * filters_.depth() > target.caches.l1 &&
            (encoding.format != Format::Int4 || layout.inputs % kNibbleRun == 0);
   }
 
@@ -281,13 +281,31 @@ class QuantizedGemm final : public Kernel {
   void stream(const Operands& operands, const Pass& pass, Walk walk, int64_t block, float* scratch) const {
     QuantizedStrip strip;
     prepare(strip, operands, pass, block, scratch + staged_floats_);
-    if (const int64_t rows = walk.band->pixels();
-        take_rows(strip, rows, walk, EpilogueOperands(operands), first_channel(block))) {
-      strip.partial = scratch;
-      strip.partial_stride = block_columns_;
-      multiply_.stream[rows](strip, scratch);
-      combine(strip, operands, block, scratch + staged_floats_);
-      loops_.finish[rows](strip);
+    const EpilogueOperands call(operands);
+    const int64_t count = walk.band->pixels();
+    StreamedRows rows;
+    Walk ahead = walk;
+    for (int64_t row = 0; row < count; ++row, ahead.pixel.advance(1, *walk.band)) {
+      point(rows.a + row, 1, walk.input, bands_.window_strides(), ahead.in_band());
+      point(rows.a_scales + row, 1, left_.first_scale(call.left), left_.scales, ahead.in_output());
+    }
+    std::fill(rows.a + count, std::end(rows.a), rows.a[0]);
+    std::fill(rows.a_scales + count, std::end(rows.a_scales), rows.a_scales[0]);
+    strip.partial_stride = block_columns_;
+    multiply_.stream[count](strip, rows, scratch);
+    combine(strip, operands, block, scratch + staged_floats_);
+    finish(strip, call, walk, count, block, scratch);
+  }
+
+  /// Applies the epilogue to the sums of the walk's next rows.
+  void finish(QuantizedStrip& strip, const EpilogueOperands& call, Walk& walk, int64_t rows, int64_t block,
+              const float* sums) const {
+    for (int64_t row = 0, height = 0; row < rows; row += height) {
+      height = strip_height(rows - row);
+      strip.partial = sums + row * block_columns_;
+      if (take_rows(strip, height, walk, call, first_channel(block))) {
+        loops_.finish[height](strip);
+      }
     }
   }
 
@@ -334,13 +352,7 @@ class QuantizedGemm final : public Kernel {
         }
         amx_->multiply_bytes(product, {group_words_, scales.data(), pass.gain, strip.sums, strip.sums_stride});
       }
-      for (int64_t row = 0, height = 0; row < product.rows; row += height) {
-        height = strip_height(product.rows - row);
-        strip.partial = totals + row * block_columns_;
-        if (take_rows(strip, height, walk, call, first_channel(block))) {
-          loops_.finish[height](strip);
-        }
-      }
+      finish(strip, call, walk, product.rows, block, totals);
     }
   }
 

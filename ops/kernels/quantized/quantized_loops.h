@@ -87,6 +87,15 @@ struct QuantizedStrip : Strip {
   float widened_from;  ///< Unless 0, the scale that `encode` is for. Each row has its own scale and zero instead.
 };
 
+/// So many rows, as a batch of steps has them, can share one pass over the weights.
+constexpr int kMostStreamedRows = 16;
+
+/// The rows for `stream`. The places after the last hold one of them again.
+struct StreamedRows {
+  const float* a[kMostStreamedRows];
+  const QuantParams* a_scales[kMostStreamedRows];
+};
+
 /// Rows of adjacent floats that are to be quantized.
 struct FloatRows {
   const float* data;
@@ -111,8 +120,8 @@ struct QuantizedLoops {
     void (*multiply[kTileRows + 1])(const QuantizedStrip& strip);
 
     /// Reads one panel after another, which on AMD's CPUs is up to twice as fast as eight at once. It leaves the sums
-    /// in rows of `partial_stride`, for `finish`. Each group has one segment.
-    void (*stream[kTileRows + 1])(const QuantizedStrip& strip, float* sums);
+    /// in rows of `partial_stride`, for `finish`. Each group has one segment. Null for too many rows.
+    void (*stream[kMostStreamedRows + 1])(const QuantizedStrip& strip, const StreamedRows& rows, float* sums);
 
     bool exists;  ///< Some CPUs of this instruction set have the instruction.
   };

@@ -134,7 +134,13 @@ TEST(QuantizedGemm, IsExactInEachWayToStreamLargeWeights) {
   for_each_dot(kIntegerDots, [](Target target, Dot dot) {
     for (const Vendor vendor : {Vendor::Amd, Vendor::Intel}) {
       target.vendor = vendor;
-      for (const auto& [rows, depth, group] : {std::array{1, 160, 160}, {2, 352, 128}, {3, 149, 32}, {6, 224, 96}}) {
+      for (const auto& [rows, depth, group] : {std::array{1, 160, 160},
+                                               {2, 352, 128},
+                                               {3, 149, 32},
+                                               {6, 224, 96},
+                                               {7, 352, 128},
+                                               {9, 160, 32},
+                                               {16, 149, 149}}) {
         const ActivationFormat activations{.dot = dot, .width = depth, .group = group};
         check_product(target, activations, depth % 32 == 0 ? Format::Int4 : Format::Int8, rows, 531, Values::Mixed,
                       Values::Mixed);

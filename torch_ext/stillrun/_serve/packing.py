@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
+from stillrun._compat.pooling import pool_without_branches
 from stillrun._compile import compile
 from stillrun._generate import Generator
 from stillrun._model.options import Precision
@@ -131,6 +132,7 @@ def encoder_bundle(source: str, kind: Kind, name: str, precision: Precision) -> 
     rows: list[TokenFields] = texts.encode(samples, query)
     check_tokens([x.tolist() for x in texts.padded(rows, unit=1)], [expected[name].tolist() for name in tensors])
     check_tokens([name for name, value in features.items() if isinstance(value, Tensor)], [])
+    pool_without_branches(model)
     return Bundle(
         manifest, text, compile(Encoding(model, kind, features), tuple(tensors.values()), precision=precision)
     )

@@ -335,6 +335,11 @@ constexpr QuantizedLoops::ByRows by_rows() {
     }
   }
   (Index<1>{}, Index<2>{}, Index<3>{}, Index<4>{}, Index<5>{}, Index<6>{});
+  if constexpr (kHasDot<kDot> && kLanes == kPanel) {  // Each row's sums take one register.
+    for (int rows = kTileRows + 1; rows <= kMostStreamedRows; ++rows) {
+      loops.stream[rows] = rows <= 8 ? stream<kDot, 8> : rows <= 12 ? stream<kDot, 12> : stream<kDot, 16>;
+    }
+  }
   return loops;
 }
 

@@ -77,10 +77,10 @@ struct PanelSums {
 };
 
 template <Dot kDot, int Rows>
-void stream(const QuantizedStrip& strip, float* totals) {
+void stream(const QuantizedStrip& strip, const StreamedRows& rows, float* totals) {
   using Sums = PanelSums<kDot, Rows>;
   const float* a[Rows];
-  for_each_register<Rows, 1>([&](int row, int) { a[row] = strip.a[row]; });
+  for_each_register<Rows, 1>([&](int row, int) { a[row] = rows.a[row]; });
   const float *panel = strip.b, *of_columns = strip.sums;
   for (int64_t column = 0; column < strip.end; column += kPanelColumns, panel += strip.panel_stride) {
     for (int64_t group = 0; group < strip.groups; ++group) {
@@ -88,7 +88,7 @@ void stream(const QuantizedStrip& strip, float* totals) {
       if (kDot != Dot::BFloat16 && of_columns != nullptr) {
         __builtin_prefetch(of_columns + Sums::kAhead / 4, 0, 3);
         for_each_register<Rows, Sums::kVectors>([&](int row, int v) __attribute__((always_inline)) {
-          const auto zero = static_cast<uint32_t>(strip.a_scales[row][group].zero - bias_of_bytes(kDot));
+          const auto zero = static_cast<uint32_t>(rows.a_scales[row][group].zero - bias_of_bytes(kDot));
           own.sums[0][row][v] = as<Ints>(load_words(of_columns + v * kLanes) * zero);
         });
         of_columns += kPanelColumns;
@@ -98,7 +98,7 @@ void stream(const QuantizedStrip& strip, float* totals) {
                                                   : own.add_lines(panel, first, end);
       for_each_register<Rows, Sums::kVectors>([&](int row, int v) __attribute__((always_inline)) {
         float* const total = totals + row * strip.partial_stride + column + v * kLanes;
-        const Vec scale = splat(kDot == Dot::BFloat16 ? 1 : strip.a_scales[row][group].scale * strip.a_gain);
+        const Vec scale = splat(kDot == Dot::BFloat16 ? 1 : rows.a_scales[row][group].scale * strip.a_gain);
         store(total, group == 0 ? own.total(row, v) * scale : fma(own.total(row, v), scale, load(total)));
       });
     }
