@@ -4,12 +4,14 @@ import re
 import shlex
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 import torch
 
 import stillrun
+from benchmarks.servers import serving
 from benchmarks.serving.programs import ENVIRONMENT, FOLDER, ROOT, build
 from benchmarks.workloads import mlp
 from hub import MINILM, SMOLLM, available
@@ -38,7 +40,7 @@ def minilm():
     available(MINILM)
 
 
-@pytest.mark.parametrize("page", ["docs/accelerate.md", "docs/precision.md"])
+@pytest.mark.parametrize("page", ["docs/accelerate.md", "docs/generator.md", "docs/precision.md"])
 def test_the_pages_on_pretrained_models_run(page, tmp_path, minilm):
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
     run_python(tmp_path, "page.py")
@@ -52,7 +54,11 @@ def test_the_readme_runs(tmp_path, minilm):
     ours = [command for command in commands if command[:1] == ["stillrun"]]
     assert ours
     for command in ours:
-        run_python(tmp_path, "-m", *command)
+        if command[1] == "serve":
+            with chdir(tmp_path), serving(*command[2:]) as server:
+                assert len(server.client.models.list().data) == 1
+        else:
+            run_python(tmp_path, "-m", *command)
 
 
 def test_the_cpp_api_page_builds_and_runs_an_export_with_its_guards(tmp_path):
