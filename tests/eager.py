@@ -6,6 +6,7 @@ last, which catches a result that a later call overwrites.
 """
 
 import copy
+import re
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -31,11 +32,28 @@ TOLERANCE = {
 }
 
 
+# Where the words of an error may differ from eager's: a pattern for those, and one for ours.
+REWORDINGS = {
+    "^AssertionError: Guard failed": "^GuardError: ",
+    "out of (range|bounds)|not in the valid range": "out of (range|bounds)",
+    "^ZeroDivisionError": "^ZeroDivisionError",
+    # These come from Python's side of an operator, which a script does not run.
+    "Overloaded torch operator invoked from Python failed to match": "^(Runtime|Index)Error: ",
+    "Input dimension should be at least": "AssertionError",
+}
+
+
 @dataclass(frozen=True)
 class Raised:
     """The outcome of a call that failed."""
 
-    message: str
+    message: str  # with the name of its class first
+
+    def has_cause_of(self, eagers: "Raised") -> bool:
+        cause = eagers.message.partition(": ")[2].strip().partition("\n")[0] or eagers.message
+        return cause in self.message or any(
+            re.search(theirs, eagers.message) and re.search(ours, self.message) for theirs, ours in REWORDINGS.items()
+        )
 
 
 class Lambda(nn.Module):
@@ -129,6 +147,7 @@ def assert_same_values(got: Tensor, want: Tensor, path: str, floor: float) -> No
 def assert_same_leaf(got: Any, want: Any, path: str, floor: float) -> None:
     if isinstance(want, Raised):
         assert isinstance(got, Raised), f"{path}: no error, but eager raises {want.message}"
+        assert got.has_cause_of(want), f"{path}: raises {got.message}, but eager raises {want.message}"
     elif isinstance(got, Raised):
         raise AssertionError(f"{path}: eager succeeds, but the call raises {got.message}")
     elif isinstance(want, Tensor):

@@ -11,6 +11,6 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def available(name):
     try:
         huggingface_hub.hf_hub_download(name, "model.safetensors")
-    except OSError as error:
+    except huggingface_hub.errors.LocalEntryNotFoundError as error:  # A wrong name is another error.
         pytest.skip(f"Hugging Face is out of reach: {error}")
     return name

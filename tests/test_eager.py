@@ -33,6 +33,11 @@ def test_a_missed_error_is_noticed():
         assert_agree(torch.clone, lambda x: x[7], [randn((3, 4))], may_raise=True)
 
 
+def test_an_error_with_another_cause_is_noticed():
+    with pytest.raises(AssertionError, match=r"raises RuntimeError: shape .* but eager raises RuntimeError: .*mat1"):
+        assert_agree(lambda x: x.view(5), lambda x: x @ x, [randn((3, 4))], may_raise=True)
+
+
 def test_replicas_keep_layout_and_sharing():
     base = torch.randn(4, 6)
     whole, part = replicate((base, base[1:, ::2]))
