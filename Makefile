@@ -104,13 +104,14 @@ ray: build .venv/.extra-ray
 	RAY_USAGE_STATS_ENABLED=0 PYTHONPATH=tests unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user) \
 	  sh -c 'PATH="$$PATH:/usr/sbin" ip link set lo up && exec "$$@"' sh $(RUN) soak.ray_scores
 
+# TSan cannot see the barriers of GNU's OpenMP, so each call takes one thread there.
 sanitize: .venv/.tools
 	$(CONFIGURE) -B build/asan -DSTILLRUN_PYTHON=OFF -DSTILLRUN_SANITIZE=address,undefined
 	$(CMAKE) --build build/asan
 	$(CTEST) build/asan
 	$(CONFIGURE) -B build/tsan -DSTILLRUN_PYTHON=OFF -DSTILLRUN_SANITIZE=thread
 	$(CMAKE) --build build/tsan --target runtime_tests
-	GTEST_FILTER='Concurrency.*' $(CTEST) build/tsan --tests-regex runtime_tests
+	OMP_NUM_THREADS=1 GTEST_FILTER='Concurrency.*' $(CTEST) build/tsan --tests-regex runtime_tests
 
 # The first has NEON alone, and the second sdot and bfdot too. QEMU is slow at the features left off.
 ARM_CPUS ?= a64fx,sve=off max,sve=off,pauth=off

@@ -5,10 +5,10 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "runtime/engine/engine.h"
 #include "runtime/generate/decoder.h"
 #include "runtime/generate/kv_cache.h"
 #include "stillrun/generator.h"
-#include "torch_ext/caller.h"
 
 namespace py = pybind11;
 
@@ -60,13 +60,18 @@ void add_decoder(py::module_& module) {
 
 void add_stream(py::module_& module) {
   const auto next = [](const Stream& self) {
-    const py::gil_scoped_release release;
-    while (!self.wait_for(std::chrono::milliseconds(100))) {
-      check_signals();
+    for (bool is_ready = false; !is_ready;) {
+      // At exit Python ends a daemon thread that asks for the GIL, which within a destructor would abort the process.
+      PyThreadState* const state = PyEval_SaveThread();
+      is_ready = self.wait_for(std::chrono::milliseconds(100));
+      PyEval_RestoreThread(state);
+      if (PyErr_CheckSignals() != 0) {
+        throw py::error_already_set();
+      }
     }
     return self.next();
   };
-  py::class_<Stream>(module, "Stream", py::release_gil_before_calling_cpp_dtor())
+  py::class_<Stream>(module, "Stream")
       .def("next", wrap_pybind_function(next))
       .def("cancel", &Stream::cancel)
       .def("finish", [](const Stream& self) { return static_cast<int>(self.finish()); })

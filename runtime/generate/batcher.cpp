@@ -103,7 +103,10 @@ void Batcher::run(const Feed& feed) {
   try {
     logits = backend_.logits(feed);
   } catch (const std::exception&) {
-    std::ranges::for_each(feed.rows, [&](const Feed::Row& row) { fail(row.sequence); });
+    // A step has a token for each row. They try again apart, so that only the one at fault fails.
+    for (size_t row = 0; row < feed.rows.size(); ++row) {
+      feed.rows.size() == 1 ? fail(feed.rows[0].sequence) : run({{feed.rows[row]}, {feed.tokens[row]}});
+    }
     return;
   }
   ++counts_.steps;

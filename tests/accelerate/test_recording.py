@@ -237,3 +237,11 @@ def test_a_part_that_another_method_calls_runs_on_a_graph():
     torch.testing.assert_close((fast.encode(x), fast(x)), (model.encode(x), model(x)))
     assert sorted(graph.module for graph in stillrun.status(fast).graphs) == ["Linear", "Towers"]
     assert "forward" not in vars(fast.right) and "forward" not in vars(stillrun.restore(fast).left)
+
+
+def test_the_size_of_a_window_may_vary():
+    pair = pair_of(Calls(lambda _, x, y: x.unfold(0, y.shape[0], 2).sum(1)))
+    with recordings() as made:
+        for size in (3, 5, 4):
+            assert_same(pair, torch.randn(20), torch.randn(size))
+    assert len(made) == 1

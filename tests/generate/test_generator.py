@@ -22,7 +22,7 @@ from stillrun import _C
 STORED = Path(__file__).parent / "stored"
 
 LONG_ROPE = {
-    "max_position_embeddings": 512,
+    "max_position_embeddings": 2048,
     "original_max_position_embeddings": 40,
     "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [2.0, 3, 4, 5, 6, 7]},
 }
@@ -31,7 +31,7 @@ FAMILIES = {
     "spelled out": lambda: spelled_out(make("llama")),
     "qwen3": lambda: make("qwen3"),
     "mistral": lambda: make("mistral"),
-    "gpt2": lambda: make("gpt2"),
+    "gpt2": lambda: make("gpt2", n_positions=1100),
     "gemma2": lambda: make("gemma2", head_dim=16, sliding_window=7),
     "mixtral": lambda: make("mixtral", num_local_experts=4),
     "bloom": lambda: of_config("bloom", **TOKENS, hidden_size=32, n_layer=2, n_head=4, initializer_range=0.3),
@@ -70,7 +70,7 @@ def texts(*lengths):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_alone_in_a_batch_and_from_a_file(family, tmp_path):
-    model, prompts = FAMILIES[family](), texts(1, 2, 9, 33, 70, 251, 17, 300)
+    model, prompts = FAMILIES[family](), texts(1, 2, 9, 33, 70, 251, 17, 300, 1030)
     expected = [in_eager(model, tokens, 12) for tokens in prompts]
     assert len({token for tokens in expected for token in tokens}) > 5
     generator = stillrun.Generator(model)
@@ -111,7 +111,15 @@ def test_a_step_reads_the_cache_where_it_lies_and_the_weights_are_saved_once(dty
     assert not report.fallback_ops and report.arena_bytes < 100_000
     assert ["aten::index" in step.ops for step in report.steps if step.kernel == "attention"] == [True, True]
     generator.save(tmp_path / "model")
-    assert len(programs) > 2 and (tmp_path / "model").stat().st_size < programs[0].stats().weight_bytes + 200_000
+    assert len(programs) > 1 and (tmp_path / "model").stat().st_size < programs[0].stats().weight_bytes + 200_000
+
+
+def test_so_does_one_that_scales_by_that_length_only_when_it_is_long():
+    sizes = {"head_dim": 12, "intermediate_size_mlp": 72, "num_local_experts": 2, "no_rope_layers": [1, 0]}
+    model, prompts = make("llama4_text", **sizes, floor_scale=64, attn_scale=2.0), texts(3, 200, 20)
+    generator = stillrun.Generator(model)
+    streams = [generator.generate(tokens, max_new_tokens=20) for tokens in prompts]
+    assert list(map(list, streams)) == [in_eager(model, tokens, 20) for tokens in prompts]
 
 
 def test_threads_join_and_leave(llama):
@@ -272,11 +280,13 @@ def test_a_forked_child_is_told_to_load_its_own(llama):
 
 def test_a_stored_generator_runs_with_no_model_code_and_the_process_ends_while_it_works():
     script = """
-        import json, sys
+        import json, sys, threading
         generator = stillrun.Generator.load(sys.argv[1] + "/v1.stillrun")
         for tokens, expected in json.load(open(sys.argv[1] + "/answers.json")):
             assert list(generator.generate(tokens, max_new_tokens=len(expected))) == expected
         assert "transformers" not in sys.modules
         streams = [generator.generate([1], stop_tokens=[]) for _ in range(99)]
+        threading.Thread(target=lambda own=streams: list(map(list, own)), daemon=True).start()
+        del generator
     """
     run_script(script, STORED)

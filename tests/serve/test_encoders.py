@@ -69,8 +69,10 @@ def test_a_bad_request_gets_an_error_with_its_cause(embedder, body, cause):
 
 def test_ranks_from_a_packed_file(tmp_path):
     model, path = CrossEncoder(available(RERANKER)), pack(RERANKER, tmp_path / "reranker.stillrun")
-    texts = [*TEXTS, "Berlin is large. " * 700]
+    texts = [*TEXTS, "Berlin is large. " * 700, " " * 50_000 + "x." * 50_000]
     with serving(path) as server:
+        for body in ({"query": "a" + " " * 50_000 + "b"}, {"query": "a", "truncate": False}):
+            assert send(server, "/rerank", body | {"texts": texts})[0] == 400
         for query in ("What is the capital of France?", "Which city is large? " * 400):
             expected = model.rank(query, texts, activation_fn=torch.nn.Identity())
             _, ranks = send(

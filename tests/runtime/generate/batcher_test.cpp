@@ -7,18 +7,18 @@
 namespace stillrun::testing {
 namespace {
 
-constexpr const char* kSpec = R"(version 1 vocabulary 5 context 200 horizon 200 batches 1 chunks (16, 2) stop ()
+constexpr const char* kSpec = R"(version 1 vocabulary 6 context 200 horizon 200 batches 1 chunks (16, 2) stop ()
                                  sampling 0 0 1 0 1 keys "Float" (2, 1, 8, 0) state "Half" (3))";
 
-/// Its model fails on a chunk of 16 fours.
+/// Its model fails on any call with the token 5, which it never writes itself.
 std::unique_ptr<Batcher> make_batcher() {
   const auto notebook = std::make_shared<Notebook>();
   const auto logits = [notebook](const Feed& feed) {
+    TORCH_CHECK(std::ranges::count(feed.tokens, kVocabulary) == 0, "the model has failed");
     const TokenIds next = notebook->read(feed);
-    TORCH_CHECK(feed.tokens != TokenIds(16, 4), "the model has failed");
-    at::Tensor all = at::zeros({std::ssize(next), kVocabulary});
+    at::Tensor all = at::zeros({std::ssize(next), kVocabulary + 1});
     for (size_t row = 0; row < next.size(); ++row) {
-      all.mutable_data_ptr<float>()[row * kVocabulary + next[row]] = 1;
+      all.mutable_data_ptr<float>()[row * (kVocabulary + 1) + next[row]] = 1;
     }
     return all;
   };
@@ -56,8 +56,9 @@ TEST(Concurrency, ThreadsShareABatcher) {
   for (unsigned seed = 0; seed < 8; ++seed) {
     threads.emplace_back(send_requests, std::ref(*batcher), seed);
   }
-  const std::shared_ptr<Channel> failing = batcher->submit({.prompt = TokenIds(17, 4)});
-  EXPECT_THROW(failing->next(), c10::Error);
+  for (size_t length = 1; length < 20; ++length) {
+    EXPECT_THROW(batcher->submit({.prompt = TokenIds(length % 2 == 0 ? length : 1, kVocabulary)})->next(), c10::Error);
+  }
   threads.clear();
   EXPECT_LT(batcher->stats().steps, batcher->stats().read_tokens);
 }
@@ -79,7 +80,7 @@ TEST(Concurrency, ClosingABatcherEndsEveryStream) {
 TEST(DecoderSpec, RefusesALaterVersionAndEachNumberThatIsOutOfRange) {
   const std::string text = kSpec;
   EXPECT_THROW(DecoderSpec::parse("version 2" + text.substr(9)), c10::NotImplementedError);
-  for (const char* word : {"5 context", "200 horizon", "200 batches", "16,", "2, 1", "8, 0", "3)"}) {
+  for (const char* word : {"6 context", "200 horizon", "200 batches", "16,", "2, 1", "8, 0", "3)"}) {
     EXPECT_THROW(DecoderSpec::parse(std::string(text).insert(text.find(word), "-")), c10::Error) << word;
   }
 }

@@ -4,11 +4,13 @@ The capacity and the number of tokens are chosen to be like no other size, so th
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
 
 from stillrun._fx.builder import example_of
 from stillrun._fx.graph import named_arguments
@@ -44,9 +46,11 @@ def sizes_like(graph: fx.Graph, is_like: Callable[[int], bool]) -> set[fx.Node]:
 
 
 def is_only_a_size(graph: fx.Graph, numbers: set[fx.Node]) -> bool:
-    """Whether operators take those numbers only in a shape, or as the end of a range or a slice."""
+    """Whether operators take those numbers only in a shape, as the end of a range or a slice, or as a window."""
     return not any(
-        isinstance(value, fx.Node) and value in numbers and name != "end"
+        isinstance(value, fx.Node)
+        and value in numbers
+        and name != ("size" if node.target is aten.unfold.default else "end")
         for node in graph.nodes
         if is_tensor(node) and not numbers.isdisjoint(node.all_input_nodes)
         for name, value in named_arguments(node).items()
@@ -57,6 +61,20 @@ def check_capacity(graph: fx.Graph, capacity: int) -> None:
     """The capacity may size a tensor, but a model that finds a place by it takes it for the length."""
     if not is_only_a_size(graph, sizes_like(graph, lambda size: size == capacity)):
         raise NeedsEagerError("it finds positions by the length of its keys")
+
+
+def reaches_floats(graph: fx.Graph, sources: Iterable[fx.Node]) -> bool:
+    """Whether those integers decide more than masks and the places that are written to."""
+    integers = set(sources)
+    for node in graph.nodes:
+        if node.target in (*STATIC, aten.index_put_.default) or integers.isdisjoint(node.all_input_nodes):
+            continue
+        for value in pytree.tree_leaves(example_of(node)):
+            if isinstance(value, float) or (isinstance(value, Tensor) and value.is_floating_point()):
+                return True
+            if getattr(value, "dtype", None) is not torch.bool:
+                integers.add(node)
+    return False
 
 
 def check_token_wise(graph: fx.Graph, tokens: int) -> None:

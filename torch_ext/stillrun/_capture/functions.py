@@ -126,6 +126,13 @@ class Functions(TorchFunctionMode):
             self.recorder.read(aten.sym_is_contiguous.default, answer, x, memory_format).fixed()
         return answer
 
+    def unfold(self, x: Tensor, dimension: Any, size: Any, step: Any) -> Any:
+        """The dispatcher would fix the size, since the operator's schema takes a plain number."""
+        if type(x) is not Tensor:
+            return self.call(Tensor.unfold, [x, dimension, size, step], {})
+        with torch._C._DisableTorchDispatch():
+            return self.recorder.add(aten.unfold.default, (x, fixed(dimension), size, fixed(step)), {})
+
     def item(self, x: Tensor) -> Any:
         with torch._C._DisableTorchDispatch():
             value = x.item() if type(x) in (Tensor, torch.nn.Parameter) else None
@@ -162,6 +169,7 @@ READERS: dict[Any, Callable[..., Any]] = {
     torch.numel: Functions.numel,
     Tensor.storage_offset: Functions.storage_offset,
     Tensor.is_contiguous: Functions.is_contiguous,
+    Tensor.unfold: Functions.unfold,
     Tensor.item: Functions.item,
     Tensor.tolist: Functions.tolist,
     Tensor.__repr__: Functions.text,

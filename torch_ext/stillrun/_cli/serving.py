@@ -14,6 +14,8 @@ from stillrun._serve.bundle import Bundle
 from stillrun._serve.completion import Completion
 from stillrun._serve.prompts import Prompts
 
+Message = dict[str, str]
+
 
 def open_bundle(options: Namespace) -> Bundle:
     path, limits = Path(options.model).expanduser(), (options.max_batch, options.cache_mb << 20)
@@ -68,7 +70,7 @@ def chat(options: Namespace) -> None:
             continue
         question, pieces = {"role": "user", "content": line.strip()}, []
         try:
-            prompt = prompts.of_messages([*messages, question])
+            messages, prompt = fitting(prompts, messages, question)
             most = options.max_tokens and max(min(options.max_tokens, generator.context - len(prompt)), 1)
             stream = generator.generate(prompt, max_new_tokens=most, temperature=options.temperature)
         except ValueError as error:
@@ -86,6 +88,17 @@ def chat(options: Namespace) -> None:
         if completion.first_token_at and completion.tokens > 1:
             rate = (completion.tokens - 1) / (perf_counter() - completion.first_token_at)
             print(f"[{completion.tokens} tokens, {rate:.0f} a second]", file=sys.stderr)
+
+
+def fitting(prompts: Prompts, messages: list[Message], question: Message) -> tuple[list[Message], list[int]]:
+    """Forgets the earliest turns until a quarter of the context is left for the answer. Also gives the prompt."""
+    first = len(messages) % 2  # after the system's message
+    if len(prompts.of_messages([*messages[:first], question])) >= prompts.context:
+        raise ValueError(f"stillrun: the line is too long, since the context is {prompts.context} tokens")
+    while 4 * len(prompt := prompts.of_messages([*messages, question])) > 3 * prompts.context and messages[first:]:
+        print("[The earliest turn is forgotten.]", file=sys.stderr)
+        messages = messages[:first] + messages[first + 2 :]
+    return messages, prompt
 
 
 def ask() -> str:

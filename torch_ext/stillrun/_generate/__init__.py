@@ -35,8 +35,8 @@ class GeneratorStats:
 class Stream:
     """The new tokens of one request, as an iterator. Dropping it cancels the request."""
 
-    def __init__(self, stream: _C.Stream) -> None:
-        self._stream = stream
+    def __init__(self, stream: _C.Stream, generator: _C.Generator) -> None:
+        self._stream, self._generator = stream, generator  # While that lives, it is closed at exit.
 
     def __iter__(self) -> Self:
         return self
@@ -136,7 +136,8 @@ class Generator:
                 real("repetition_penalty", repetition_penalty),
                 None if seed is None else integer("seed", seed, limit=1 << 64) % (1 << 64),
                 None if stop_tokens is None else token_ids("stop_tokens", stop_tokens),
-            )
+            ),
+            self._generator,
         )
 
     @property

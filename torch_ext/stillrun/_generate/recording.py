@@ -1,8 +1,9 @@
 """Records a decoder as a few programs, which between them take every call that a generator makes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +17,10 @@ from stillrun._accelerate.freeing import substituting
 from stillrun._accelerate.graph import Graph, Watchers
 from stillrun._accelerate.job import Job
 from stillrun._accelerate.modes import Modes, in_eval_mode
-from stillrun._accelerate.proofs import check_capacity
+from stillrun._accelerate.proofs import check_capacity, reaches_floats
 from stillrun._accelerate.translation import named_tensors
 from stillrun._capture.recording import NewState
-from stillrun._generate.pooled_call import MASK, POSITIONS, PooledCall
+from stillrun._generate.pooled_call import LENGTH, MASK, POSITIONS, PooledCall
 from stillrun._generate.probes import Prober
 from stillrun._generate.spec import Spec, context_of, defaults_of
 from stillrun._model import Model
@@ -34,6 +35,9 @@ from stillrun._weights.weight_set import WeightSet
 ANY_CHUNKS, FIXED_CHUNKS = (256, 128, 64, 48, 32, *range(16, 1, -1)), (32, 8)
 
 MOST_PROGRAMS = 16
+
+# Two long pasts, each with a capacity of its own. What is recorded for the first must hold for the second.
+LONG_PASTS = (4500, 1500)
 
 # A plan of a language model takes a megabyte or two.
 PLANS = {"max_plans": "48"}
@@ -124,10 +128,23 @@ class Recorder:
         yield from (5, 0, 1, 300)
         yield from {form.window + more for form in self.spec.layout.forms if form.window for more in (-1, 3)}
 
+    def cover_long(self, shape_for: Callable[[int], Shape]) -> None:
+        first, second = (shape_for(min(past, max(self.spec.horizon - 64, 0))) for past in LONG_PASTS)
+        self.cover(first)
+        if second != first and not self.covers(second):
+            raise NeedsEagerError("it needs a graph for each capacity of its cache")
+
     def cover_steps(self) -> None:
+        """The length that a model is told is the longest row's. One that computes with it must run rows apart."""
+        self.record(Shape((min(5, self.spec.context - 1),)))
+        graph = self.graphs[0].recording.module.graph
+        if reaches_floats(graph, [graph.find_nodes(op="placeholder")[LENGTH]]):
+            self.spec = replace(self.spec, batches=False)
         for past in self.pasts():
             self.cover(Shape((past,)), *[Shape((past // 2, past, 0))] * self.spec.batches)
-        self.cover(*[Shape((3, 4))] * self.spec.batches)
+        self.cover_long(lambda past: Shape((past,)))
+        if self.spec.batches:
+            self.cover_long(lambda past: Shape((3, past)))
 
     def cover_chunks(self) -> Sequence[int]:
         """Gives their sizes."""
@@ -135,6 +152,7 @@ class Recorder:
         is_general = all(self.covers(Shape((5,), size)) for size in (2, 16, 128) if size + 5 < self.spec.horizon)
         for size in (13, 2) if is_general else FIXED_CHUNKS:
             self.cover(*(Shape((past,), size) for past in self.pasts()))
+            self.cover_long(partial(lambda count, past: Shape((past,), count), size))
         return ANY_CHUNKS if is_general else FIXED_CHUNKS
 
     def cover_far(self) -> None:

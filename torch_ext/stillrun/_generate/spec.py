@@ -72,7 +72,8 @@ def defaults_of(model: Any) -> str:
         warnings.warn(f"stillrun: a generator does without the model's {', '.join(lacking)}", stacklevel=5)
     stop = setting("eos_token_id", [])
     sampling = [
-        *((setting("temperature", 1), setting("top_k", 50)) if config.do_sample else (0, 0)),
+        setting("temperature", 1) if config.do_sample else 0,
+        setting("top_k", 50 if config.do_sample else 0),
         *(setting(name, idle) for name, idle in (("top_p", 1), ("min_p", 0), ("repetition_penalty", 1))),
     ]
     stop_tokens = [token for token in ([stop] if isinstance(stop, int) else stop) if token >= 0]

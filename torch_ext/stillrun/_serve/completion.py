@@ -4,17 +4,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
-from tokenizers.decoders import DecodeStream
-
 from stillrun._generate import Stream
+
+# So many tokens that end no character are no text.
+MOST_PENDING = 256
 
 
 class Completion:
     """Iterating gives pieces of whole characters, up to the first of the stop strings."""
 
-    def __init__(self, stream: Stream, tokenizer: Any, stops: Sequence[str] = (), before: Sequence[int] = ()) -> None:
-        """`before` has the tokens that the text goes on from, which decide whether it starts with a space."""
-        self.stream, self.tokenizer, self.stops, self.before = stream, tokenizer, stops, before
+    def __init__(self, stream: Stream, tokenizer: Any, stops: Sequence[str] = (), goes_on: bool = False) -> None:
+        """With `goes_on` it continues a text, and so may start with a space."""
+        self.stream, self.tokenizer, self.stops, self.goes_on = stream, tokenizer, stops, goes_on
         self.tokens = 0
         self.first_token_at: float | None = None
         self.finish_reason = "stop"
@@ -44,10 +45,20 @@ class Completion:
                 yield token
 
     def decoded(self, tokens: Iterable[int]) -> Iterator[str]:
-        decoder, pending = DecodeStream(list(self.before), skip_special_tokens=True), []
+        """Each piece is decoded after a plain letter, since a tokenizer may drop the space that a text starts with.
+
+        The library's own `DecodeStream` raises on a stray byte, which sampling can give.
+        """
+        letter = self.tokenizer.encode("a", add_special_tokens=False).ids
+        before, pending = letter if self.goes_on else [], list[int]()
+
+        def text() -> str:
+            return str(self.tokenizer.decode(before + pending)[len(self.tokenizer.decode(before)) :])
+
         for token in tokens:
             pending.append(token)
-            if piece := decoder.step(self.tokenizer, token):
-                pending.clear()
+            piece = text()
+            if (piece and not piece.endswith("\N{REPLACEMENT CHARACTER}")) or len(pending) == MOST_PENDING:
                 yield piece
-        yield self.tokenizer.decode(pending, skip_special_tokens=True)  # It may have ended within a character.
+                before, pending = letter, []
+        yield text()

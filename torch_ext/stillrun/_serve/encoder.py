@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -33,6 +34,7 @@ class Encoder:
         self.model, self.texts = model, texts
         self.jobs: deque[Job] = deque()
         self.worker: asyncio.Task[None] | None = None
+        self.thread = ThreadPoolExecutor(1)
         self.batches = 0
 
     async def encode(self, rows: Sequence[TokenFields]) -> list[Tensor]:
@@ -68,7 +70,9 @@ class Encoder:
         jobs, rows = list(dict.fromkeys(job for job, _ in batch)), [job.rows[index] for job, index in batch]
         self.batches += 1
         try:
-            results = await asyncio.to_thread(lambda: self.model(*self.texts.padded(rows, LENGTH_UNIT)))
+            results = await asyncio.get_running_loop().run_in_executor(
+                self.thread, lambda: self.model(*self.texts.padded(rows, LENGTH_UNIT))
+            )
         except Exception as error:
             for job in jobs:
                 if len(jobs) > 1:

@@ -20,9 +20,17 @@ class EncodingRoutes:
         self.name, self.encoder, self.metrics = name, encoder, metrics
         metrics.watch("batches", "That the model has run.", lambda: encoder.batches)
 
-    async def run(self, texts: Sequence[str], query: str | None = None) -> tuple[list[Tensor], int]:
+    async def run(
+        self, texts: Sequence[str], query: str | None = None, truncates: bool = True
+    ) -> tuple[list[Tensor], int]:
         """Also gives the tokens that were read."""
-        rows = await asyncio.to_thread(self.encoder.texts.encode, texts, query)
+        try:
+            rows = await asyncio.to_thread(self.encoder.texts.encode, texts, query)
+        except ValueError as error:
+            raise RequestError(400, str(error)) from error
+        most = self.encoder.texts.manifest.max_length
+        if not truncates and any(len(row[0]) == most for row in rows):
+            raise RequestError(400, f"a text reaches the model's {most} tokens, and 'truncate' is false", "truncate")
         if empty := [index for index, row in enumerate(rows) if not row[0]]:
             raise RequestError(400, f"text {empty[0]} has no tokens")
         results, tokens = await self.encoder.encode(rows), sum(len(row[0]) for row in rows)
@@ -45,7 +53,7 @@ class EncodingRoutes:
 
     async def rerank(self, request: Request) -> Response:
         body = RerankRequest.parse(request.state.body)
-        logits, tokens = await self.run(body.texts, body.query)
+        logits, tokens = await self.run(body.texts, body.query, body.truncate)
         ranks = [
             {"index": index, "score": float(logits[index] if body.raw_scores else logits[index].sigmoid())}
             | ({"text": body.texts[index]} if body.return_text else {})

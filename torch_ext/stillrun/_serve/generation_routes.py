@@ -19,9 +19,6 @@ from stillrun._serve.prompts import Prompts
 from stillrun._serve.protocol import ChatRequest, CompletionRequest, Generation, RequestError
 from stillrun._support.messages import cause_of
 
-# So many tokens of a prompt tell how the text after them is spaced.
-TOKENS_BEFORE = 4
-
 
 class GenerationRoutes:
     def __init__(self, name: str, generator: Generator, prompts: Prompts, metrics: Metrics, most: int) -> None:
@@ -57,8 +54,7 @@ class GenerationRoutes:
             stream = self.generator.generate(prompt, max_new_tokens=most, **body.sampling())
         except ValueError as error:
             raise RequestError(400, str(error).removeprefix("stillrun: ")) from error
-        before = () if is_chat else prompt[-TOKENS_BEFORE:]
-        completion = Completion(stream, self.prompts.tokenizer, list(filter(None, body.stop)), before)
+        completion = Completion(stream, self.prompts.tokenizer, list(filter(None, body.stop)), goes_on=not is_chat)
         request.state.cleanup.callback(self.conclude, completion, len(prompt), start)
         reply = Reply(self.name, is_chat, completion, len(prompt))
         if body.stream:

@@ -1,67 +1,75 @@
 """Turns a conversation or a text into the tokens of a prompt."""
 
 import json
-import re
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
 from stillrun._serve.bundle import Manifest
+
+EXCHANGE = [{"role": role, "content": "?"} for role in ("user", "assistant", "user")]
 
 
 class Prompts:
     def __init__(self, manifest: Manifest, tokenizer: str, context: int) -> None:
         self.text, self.context = tokenizer, context
-        self.tokenizer = self.new_tokenizer()
+        self.tokenizer = plain_tokenizer(tokenizer)
         self.template = manifest.template and environment().from_string(manifest.template, manifest.special_tokens)
-        self.specials = {i: token for i, token in self.tokenizer.get_added_tokens_decoder().items() if token.special}
-        longest_first = sorted((token.content for token in self.specials.values()), key=len, reverse=True)
-        self.special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self.mark = secrets.token_hex(16)
+        self.mark = secrets.token_hex(12)
 
-    def new_tokenizer(self) -> Any:
-        tokenizer = Tokenizer.from_str(self.text)
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
+    @cached_property
+    def specials(self) -> list[str]:
+        """The longest first. Some models do not flag as special the tokens with which their template marks a turn."""
+        frame = ""
+        with suppress(ValueError):
+            frame = self.render(EXCHANGE)
+        added = self.tokenizer.get_added_tokens_decoder().values()
+        found = (x.content for x in added if x.special or (x.content in frame and not x.content.isspace()))
+        return sorted(found, key=len, reverse=True)
 
     def of_text(self, text: str) -> list[int]:
         """Whoever writes a whole prompt means the special tokens that it spells."""
-        return self.encode(self.tokenizer, text, True)
+        self.check_length(text)
+        return encode(self.tokenizer, text, adds_specials=True)
 
     def of_messages(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         """Only the template's special tokens count. One that a message spells stays text."""
-        guarded = [{key: self.broken_up(value) for key, value in message.items()} for message in messages]
-        text = self.render(guarded)
-        if self.mark not in text:
-            return self.encode(self.tokenizer, text, False)
-        tokenizer, originals = self.literal_tokenizer
-        text = self.special.sub(lambda found: self.alias(found[0]), text).replace(self.mark, "")
-        return [originals.get(token, token) for token in self.encode(tokenizer, text, False)]
-
-    def broken_up(self, text: str) -> str:
-        """With the mark after the first character of each special token, also where two overlap."""
-        return re.sub(f"(?s)(?={self.special.pattern}).", lambda first: first[0] + self.mark, text)
-
-    def alias(self, special: str) -> str:
-        return f"{self.mark[::-1]}{special.encode().hex()};"
+        self.check_length(said := "".join(value for message in messages for value in message.values()))
+        spelled = [special for special in self.specials if special in said]
+        if not spelled:
+            return encode(self.tokenizer, self.render(messages))
+        hidden = {special: f"{self.mark}.{index};" for index, special in enumerate(spelled)}
+        text = self.render([{key: replaced(value, hidden) for key, value in one.items()} for one in messages])
+        text = replaced(replaced(text, self.aliases), {escape: special for special, escape in hidden.items()})
+        return encode(self.literal_tokenizer, text)
 
     @cached_property
-    def literal_tokenizer(self) -> tuple[Any, dict[int, int]]:
-        """It takes each special token for text, and knows it by its alias. Also gives the tokens for the aliases."""
-        tokenizer, aliases = self.new_tokenizer(), {self.alias(x.content): i for i, x in self.specials.items()}
-        tokenizer.encode_special_tokens = True
-        flags = (
-            {name: getattr(x, name) for name in ("lstrip", "rstrip", "normalized")} for x in self.specials.values()
-        )
-        tokenizer.add_tokens([AddedToken(alias, **own) for alias, own in zip(aliases, flags, strict=True)])
-        return tokenizer, {tokenizer.token_to_id(alias): token for alias, token in aliases.items()}
+    def aliases(self) -> dict[str, str]:
+        return {special: f"{self.mark}-{index};" for index, special in enumerate(self.specials)}
+
+    @cached_property
+    def literal_tokenizer(self) -> Any:
+        """It knows each special token by its alias alone."""
+        whole, aliases = json.loads(self.text), self.aliases
+        for token in whole["added_tokens"]:
+            token["content"] = aliases.get(token["content"], token["content"])
+        model = whole["model"]
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {aliases.get(piece, piece): token for piece, token in model["vocab"].items()}
+        else:
+            model["vocab"] = [(aliases.get(piece, piece), score) for piece, score in model["vocab"]]
+        if "merges" in model:
+            model["merges"] = [pair for pair in model["merges"] if aliases.keys().isdisjoint([*pair, "".join(pair)])]
+        if model.get("unk_token") in aliases:
+            model["unk_token"] = aliases[model["unk_token"]]
+        return plain_tokenizer(json.dumps(whole))
 
     def render(self, messages: Sequence[Mapping[str, str]]) -> str:
         if not self.template:
@@ -75,12 +83,29 @@ class Prompts:
     def longest_token(self) -> int:
         return max(map(len, self.tokenizer.get_vocab()))
 
-    def encode(self, tokenizer: Any, text: str, adds_specials: bool) -> list[int]:
+    def check_length(self, text: str) -> None:
+        """Before any slow work."""
         if len(text) > 8 * self.context and len(text) > self.longest_token * self.context:
             raise ValueError(
                 f"stillrun: the prompt has {len(text)} characters, but the context is {self.context} tokens"
             )
-        return list(tokenizer.encode_batch_fast([text], add_special_tokens=adds_specials)[0].ids)  # It frees the GIL.
+
+
+def plain_tokenizer(text: str) -> Any:
+    tokenizer = Tokenizer.from_str(text)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def encode(tokenizer: Any, text: str, adds_specials: bool = False) -> list[int]:
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=adds_specials)[0].ids)  # It frees the GIL.
+
+
+def replaced(text: str, replacements: Mapping[str, str]) -> str:
+    for old, new in replacements.items():
+        text = text.replace(old, new)
+    return text
 
 
 def environment() -> ImmutableSandboxedEnvironment:

@@ -150,8 +150,9 @@ class EmbeddingRequest(Body):
 
 
 class RerankRequest(Body):
-    idle: ClassVar = {"truncate": (True, False), "truncation_direction": ("Right", "right")}
+    idle: ClassVar = {"truncation_direction": ("Right", "right")}
     query: str
     texts: list[str] = Field(min_length=1, max_length=MOST_TEXTS)
+    truncate: bool = True
     raw_scores: bool = False
     return_text: bool = False
