@@ -99,7 +99,10 @@ def reranking(precision: Any, rounds: int) -> list[object]:
         return eager.model.classifier(torch.from_numpy(np.asarray(pooled))).flatten()
 
     stillrun.accelerate(model, precision=precision, strict=True)
-    runners = {"ours": lambda: predict(model), "peer": lambda: torch.cat([*map(peers_scores, batches)])}
+    runners: dict[str, Callable[[], Tensor]] = {
+        "ours": lambda: predict(model),
+        "peer": lambda: torch.cat([*map(peers_scores, batches)]),
+    }
     exact = predict(eager)
     agreements = [float(torch.corrcoef(torch.stack([run(), exact]))[0, 1]) for run in runners.values()]
     if min(agreements) < 0.99:

@@ -18,6 +18,10 @@ struct Convolution final : Contraction {
   std::optional<kernels::PanelLayout> panels_for_quantized(const Step& step, const Trace& trace) const override;
   bool operands_fit(const Step& step) const override;
   void print(std::ostream& out) const override;
+
+  /// Vectors multiply bfloat16 only twice as fast as float32, so widening the weights may be quicker.
+  bool winograd_beats_bfloat16(const Step& step) const;
+
   kernels::KernelPtr lower(const Step& step, Lowering& lowering) const override;
 
   Sliding sliding;

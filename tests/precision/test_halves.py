@@ -146,3 +146,12 @@ class Compares(nn.Linear):
 def test_a_value_still_equals_itself_after_a_selection(dtype):
     model, x = Compares(32, 32).to(dtype).eval(), torch.randn(40, 32).to(dtype)
     assert all(found.any(1).all() for found in stillrun.compile(model, x)(x))
+
+
+@pytest.mark.skipif(torch.cpu._is_amx_tile_supported(), reason="AMX is faster still")
+def test_a_convolution_in_bfloat16_takes_winograds_method_where_that_is_quicker():
+    model, x = nn.Conv2d(64, 64, 3, padding=1).eval(), torch.randn(1, 64, 40, 40)
+    for allows in (True, False):
+        fast = stillrun.compile(model, (x,), precision="bfloat16", winograd=allows)
+        assert any("winograd" in step.kernel for step in fast.explain(x).steps) == allows
+        assert error(fast(x), model(x)) < 0.005

@@ -5,8 +5,9 @@
 namespace stillrun::kernels {
 namespace {
 
-/// The tile at which Winograd's method is estimated to be fastest, if it applies and beats the direct one.
-std::optional<int> winograd_tile(const Convolution& work, Isa isa) {
+/// The tile at which Winograd's method is estimated to be fastest, if it applies and beats the direct one, when
+/// that runs at `speed` times float32's.
+std::optional<int> winograd_tile(const Convolution& work, Isa isa, double speed = 1) {
   const Window& window = work.window;
   constexpr Window::Pair kOnes{1, 1}, kThrees{3, 3};
   if (work.groups != 1 || window.size != kThrees || window.stride != kOnes || window.dilation != kOnes) {
@@ -25,7 +26,7 @@ std::optional<int> winograd_tile(const Convolution& work, Isa isa) {
   const double transforms = 14 * (1 + vectors(g.in.channels) / vectors(g.out_channels));
   const auto product = [&](double rows) { return static_cast<double>(g.in.channels) * std::max(rows, 1.5 * lanes); };
 
-  double least = 9 * product(static_cast<double>(g.out_pixels()));
+  double least = 9 * product(static_cast<double>(g.out_pixels())) / speed;
   std::optional<int> best;
   for (const int tile : {2, 4}) {
     const auto tiles = static_cast<double>(g.images * ceil_div(g.out_height, tile) * ceil_div(g.out_width, tile));
@@ -80,6 +81,10 @@ Segments Filters::segments(const PixelStrides& tap_strides, TapRun y, TapRun x, 
 
 PanelLayout panels_of(const Convolution& work) {
   return Filters(work).panels();
+}
+
+bool winograd_beats(const Convolution& work, Isa isa, double speed) {
+  return !work.transposed && winograd_tile(work, isa, speed);
 }
 
 KernelPtr make_kernel(const Convolution& work, Target target) {

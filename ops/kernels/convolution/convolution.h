@@ -26,6 +26,9 @@ inline bool is_depthwise(const PanelLayout& filters) {
   return filters.inputs == 1 && filters.columns == 1;
 }
 
+/// Whether Winograd's method in float32 is estimated to beat a direct one that multiplies `speed` times as fast.
+bool winograd_beats(const Convolution& work, Isa isa, double speed);
+
 KernelPtr make_kernel(const Convolution& work, Target target);
 
 }  // namespace stillrun::kernels

@@ -28,7 +28,7 @@ void optimize(ops::Trace& trace, c10::ArrayRef<TensorView> results, const Option
   run(fuse_pointwise, "fuse_pointwise");
   run(read_through_joins, "read_through_joins");
   run(elide_copies, "elide_copies");
-  run([&](ops::Trace& same) { quantize_activations(same, weights); }, "quantize_activations");
+  run([&](ops::Trace& same) { quantize_activations(same, weights, options.winograd); }, "quantize_activations");
   run([&](ops::Trace& same) { skip_dead_rows(same, results); }, "skip_dead_rows");
   run(share_in_place, "share_in_place");
 }

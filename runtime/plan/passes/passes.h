@@ -54,7 +54,7 @@ void elide_copies(ops::Trace& trace);
 
 /// Quantizes the activations wherever the weights ask for that: once for all that read them, and in the product
 /// or convolution that makes them if their scale is fixed.
-void quantize_activations(ops::Trace& trace, const WeightStore& weights);
+void quantize_activations(ops::Trace& trace, const WeightStore& weights, bool allows_winograd);
 
 /// Has the steps that work token by token leave out those that cannot reach a result, such as the padding of a batch
 /// that is pooled by its mask. Steps of their own list the live ones on each call.

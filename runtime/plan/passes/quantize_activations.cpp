@@ -1,5 +1,6 @@
 #include "ops/steps/attention.h"
 #include "ops/steps/contraction.h"
+#include "ops/steps/convolution.h"
 #include "ops/steps/quantize.h"
 #include "runtime/plan/passes/passes.h"
 #include "runtime/weights/store.h"
@@ -34,8 +35,12 @@ bool can_add_quantized(const Step& step) {
 
 class Quantizer {
  public:
-  Quantizer(ops::Trace& trace, const WeightStore& weights)
-      : trace_(trace), weights_(weights), uses_(trace), readers_(trace.buffers.size()) {}
+  Quantizer(ops::Trace& trace, const WeightStore& weights, bool allows_winograd)
+      : trace_(trace),
+        weights_(weights),
+        allows_winograd_(allows_winograd),
+        uses_(trace),
+        readers_(trace.buffers.size()) {}
 
   void run() {
     for (int i = 0; i < std::ssize(trace_.steps); ++i) {
@@ -81,6 +86,11 @@ class Quantizer {
     if (layout) {
       const TensorView& right = step.inputs[ops::kRight];
       const Panels panels = weight->panels({right.offset, *layout, right.dtype});
+      const auto* convolution = allows_winograd_ ? step.as<ops::Convolution>() : nullptr;
+      if (convolution && panels.encoding.format == kernels::Format::BFloat16 &&
+          convolution->winograd_beats_bfloat16(step)) {
+        return;
+      }
       const int64_t rows = step.outputs[0].numel() / (layout->groups * layout->columns);
       contraction->formats.left =
           ActivationFormat::of(*layout, panels.encoding, static_cast<const float*>(panels.bytes.data()),
@@ -166,6 +176,7 @@ class Quantizer {
 
   ops::Trace& trace_;
   const WeightStore& weights_;
+  bool allows_winograd_;
   Uses uses_;
   std::vector<c10::SmallVector<std::pair<int, size_t>, 2>> readers_;  // Of each buffer: the step and its input.
   std::multimap<BufferId, Known> known_;
@@ -174,9 +185,9 @@ class Quantizer {
 
 }  // namespace
 
-void quantize_activations(ops::Trace& trace, const WeightStore& weights) {
+void quantize_activations(ops::Trace& trace, const WeightStore& weights, bool allows_winograd) {
   if (weights.has_narrow_panels()) {
-    Quantizer(trace, weights).run();
+    Quantizer(trace, weights, allows_winograd).run();
   }
 }
 

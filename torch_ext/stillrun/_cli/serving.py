@@ -32,6 +32,7 @@ def open_bundle(options: Namespace) -> Bundle:
     with stdout_to_stderr():
         bundle = bundle_of(str(path) if path.is_dir() else options.model, options.precision or "float32", *limits)
     gc.collect()  # for the checkpoint
+    bundle.trim()
     return bundle
 
 

@@ -53,7 +53,7 @@ class PooledCall:
         windows = [x.unfold(2, span.shape[0], 1).permute(0, 2, 1, 4, 3) for x, span in zip(pools, spans, strict=True)]
         offsets = [start if form.window else None for start, form in zip(starts, self.layout.forms, strict=True)]
         optional = {"position_ids": positions, "logits_to_keep": 1}
-        kwargs = {"input_ids": tokens, "attention_mask": mask if pools else None, "use_cache": True}
+        kwargs: dict[str, Any] = {"input_ids": tokens, "attention_mask": mask if pools else None, "use_cache": True}
         kwargs |= {name: value for name, value in optional.items() if name in self.parameters}
 
         # A state has a row for each slot, but for one with no dimensions, which counts the tokens.

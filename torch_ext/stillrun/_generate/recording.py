@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,7 +43,8 @@ LONG_PASTS = (4500, 1500)
 PLANS = {"max_plans": "48"}
 
 
-class Shape(NamedTuple):
+@dataclass(frozen=True)
+class Shape:
     """Of a call."""
 
     pasts: tuple[int, ...]  # the tokens that each row has read

@@ -52,6 +52,11 @@ class Bundle:
         else:
             _C.save_programs({"main": self.model._engine}, str(path), extras)
 
+    def trim(self) -> None:
+        """Gives back to the system what making it has left free."""
+        for engine in self.model._decoder.programs() if isinstance(self.model, Generator) else [self.model._engine]:
+            engine.trim()
+
     @staticmethod
     def load(path: Path, max_batch: int, cache_bytes: int) -> "Bundle":
         ModelFile.of(path).is_export()  # It refuses any other kind of file, and says what that is.
