@@ -2,6 +2,8 @@
 #
 #   make demo       build, time a few models beside eager and Static Runtime, and print a plan
 #   make test       run the C++ and the Python tests
+#   make quick      run a few tests of every part, in two minutes
+#   make releases   run accelerate and Generator on several releases of transformers
 #   make test-2.15  the same on torch 2.15, in a copy of the sources under build/
 #   make build      build the Python package and install it in .venv, editable
 #   make bench      time every workload beside every peer; ARGS="--help" lists the options
@@ -41,7 +43,7 @@ CONFIGURE := $(CMAKE) -S . -G Ninja -C cmake/host.cmake -DPython_EXECUTABLE="$(B
 CTEST := "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: demo test test-2.15 build extension cxx-tests bench precision generation padding drop-in startup serving soak installs ray sanitize no-torchscript arm wheels lint format
+.PHONY: demo test quick releases test-2.15 build extension cxx-tests bench precision generation padding drop-in startup serving soak installs ray sanitize no-torchscript arm wheels lint format
 .NOTPARALLEL:
 
 demo: build .venv/.extra-bench
@@ -51,6 +53,21 @@ demo: build .venv/.extra-bench
 test: cxx-tests .venv/.extra-test
 	$(CTEST) build/cmake --parallel 2
 	OMP_WAIT_POLICY=passive $(RUN) pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+
+QUICK := $(addprefix tests/,test_layers.py test_eager.py accelerate/test_changes.py accelerate/test_releases.py \
+  cli/test_commands.py export/test_guards.py generate ops/test_attention_paths.py ops/test_convolution_paths.py \
+  precision/test_stored.py runtime/test_fusion.py semantics/test_state.py serve/test_prompts.py \
+  serve/test_encoders.py::test_a_stored_file_still_serves torch_ext/test_save.py)
+
+quick: cxx-tests .venv/.extra-test
+	$(CTEST) build/cmake --parallel 2
+	OMP_WAIT_POLICY=passive $(RUN) pytest --quiet --numprocesses=2 --dist=loadfile $(QUICK)
+
+# The first is too old, and must run in eager.
+TRANSFORMERS ?= 4.49.0 4.57.6 5.0.0 5.9.0 5.18.0
+
+releases: build .venv/.extra-test
+	bash .ci/releases "$(BIN)/python" $(TRANSFORMERS)
 
 # Each torch needs a build of its own, and the package is built in place. tar keeps the times, so little compiles twice.
 test-2.15:

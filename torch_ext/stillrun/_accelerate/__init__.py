@@ -13,6 +13,7 @@ from stillrun._accelerate.callers import Caller, PooledForward
 from stillrun._accelerate.forward import Forward
 from stillrun._accelerate.freeing import refuse_state_dict
 from stillrun._accelerate.report import Status
+from stillrun._compat.transformers_releases import objection
 from stillrun._model.options import Options, settings_of
 from stillrun._weights.quantization import Quantization
 
@@ -62,7 +63,7 @@ def install(accelerator: Accelerator) -> None:
         if other := Forward.of(module):
             other.remove()
         Forward(accelerator, module).install()
-    if libraries.comes_from(root, "transformers", "GenerationMixin"):
+    if libraries.comes_from(root, "transformers", "GenerationMixin") and not objection():
         from stillrun._accelerate.beams import reorder_cache  # here, since they import transformers
         from stillrun._compat.sampling import Processors
 

@@ -16,6 +16,7 @@ from transformers import cache_utils
 from stillrun import _C
 from stillrun._accelerate.modes import ModeError
 from stillrun._compat.cache_pickles import pickle_views_alone
+from stillrun._compat.transformers_releases import start_layer
 from stillrun._support.errors import NeedsEagerError
 
 # A capacity is a power of two and a little, so that it is no size of a model, and a graph's uses of it can be found.
@@ -218,7 +219,7 @@ class KvBuffers:
                 self.views[pair] = [view.narrow(2, self.length - count, count) for view in self.views[pair]]
                 layer.cumulative_length = self.length
             if not layer.is_initialized:
-                layer.lazy_initialization(*self.views[pair])
+                start_layer(layer, *self.views[pair])
             layer.keys, layer.values = self.views[pair]
 
 

@@ -9,7 +9,8 @@ from torch.autograd import forward_ad
 from torch.utils.hooks import RemovableHandle
 
 from stillrun import _C
-from stillrun._libraries import is_own_hook
+from stillrun._compat.transformers_releases import objection
+from stillrun._libraries import comes_from, is_own_hook
 from stillrun._support.errors import NeedsEagerError
 
 
@@ -37,6 +38,8 @@ class Modes:
             watch.add_dict(held)
         hooked = next((path for path, part in hooks if not all(map(is_own_hook, part.values()))), None)
         obstacle = f"its submodule '{hooked}' has a hook, which a graph would not call" if hooked else ""
+        if any(comes_from(module, "transformers") for module in modules.values()):
+            obstacle = objection() or obstacle
         if any(module.training for module in modules.values()):
             obstacle = "it is in training mode. Call .eval() on it"
         self.seen = next_hook, watch, obstacle

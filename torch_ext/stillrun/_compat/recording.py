@@ -1,8 +1,7 @@
 """What libraries do differently on a thread whose call is being recorded."""
 
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -10,22 +9,21 @@ import torch
 from torch._higher_order_ops import utils as higher_order
 
 from stillrun._compat.threads import patched
+from stillrun._compat.transformers_releases import masks_for_recording
 
 
 @contextmanager
 def libraries_for_recording(call_script: Callable[..., Any]) -> Iterator[None]:
     """`call_script` takes the `__call__` of a scripted function, the function and its arguments."""
-    with ExitStack() as stack:
-        stack.enter_context(patched(torch.jit.ScriptFunction, "__call__", call_script))
-        # transformers drops a mask that hides nothing, which would need a graph for each case. Tracers are spared that.
-        if masking := sys.modules.get("transformers.masking_utils"):
-            stack.enter_context(patched(masking, "is_tracing", lambda *_, **__: True))
+    with patched(torch.jit.ScriptFunction, "__call__", call_script), masks_for_recording():
         yield
 
 
 def masks_known_to_be_whole() -> AbstractContextManager[None]:
     """transformers pads a mask that is shorter than the cache. To find that out, a graph would read the position."""
-    return patched(import_module("transformers.masking_utils"), "prepare_padding_mask", lambda _, mask, *__: mask)
+    return patched(
+        import_module("transformers.masking_utils"), "prepare_padding_mask", lambda _, mask, *__, **___: mask
+    )
 
 
 def control_flow_in_python() -> AbstractContextManager[None]:
