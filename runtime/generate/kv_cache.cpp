@@ -2,10 +2,12 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/util/FunctionRef.h>
 #include <c10/util/safe_numerics.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 #include <numeric>
 

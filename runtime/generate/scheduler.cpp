@@ -1,6 +1,7 @@
 #include "runtime/generate/scheduler.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 namespace stillrun {

@@ -25,19 +25,18 @@ struct PanelSums {
   }
 
   STILLRUN_INLINE void add_lines(const float* panel, int64_t k, int64_t end) {
-    const auto add_line = [&](int copy) __attribute__((always_inline)) {
-      __builtin_prefetch(panel + k * kPanelColumns + kAhead, 0, 3);
+    const auto add_line = [&](int copy, int64_t line) __attribute__((always_inline)) {
+      __builtin_prefetch(panel + line * kPanelColumns + kAhead, 0, 3);
       STILLRUN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        add(copy, v, k, load_words(panel + k * kPanelColumns + v * kLanes));
+        add(copy, v, line, load_words(panel + line * kPanelColumns + v * kLanes));
       }
-      ++k;
     };
-    while (end - k >= 4) {
-      for_each_register<1, 4>([&](int, int copy) __attribute__((always_inline)) { add_line(copy); });
+    for (; end - k >= 4; k += 4) {
+      for_each_register<1, 4>([&](int, int copy) __attribute__((always_inline)) { add_line(copy, k + copy); });
     }
-    while (k < end) {
-      add_line(0);
+    for (; k < end; ++k) {
+      add_line(0, k);
     }
   }
 
