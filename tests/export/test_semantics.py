@@ -35,11 +35,10 @@ def test_case_matches_eager(name):
     for seed, call in enumerate(calls):
         ours, theirs, before = replicate(call), replicate(call), copy.deepcopy(module)
         got, want = outcome(fast, ours, seed), outcome(module, theirs, seed)
-        if (
-            isinstance(got, Raised)
-            and re.search("stillrun: (input|argument) ", got.message)
-            and not isinstance(want, Raised)
-        ):
+        if isinstance(got, Raised) and re.search("stillrun: (input|argument) ", got.message):
+            if isinstance(want, Raised):  # The guard comes before eager's error would.
+                assert_same(ours, theirs, f"calls[{seed}]", floor=1.0)
+                continue
             fast = exported(before, call)
             got = outcome(fast, ours, seed)
         assert_same((got, ours), (want, theirs), f"calls[{seed}]", floor=1.0)

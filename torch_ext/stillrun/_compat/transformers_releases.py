@@ -24,13 +24,12 @@ def objection() -> str:
 
 def start_layer(layer: Any, keys: Tensor, values: Tensor) -> None:
     """Marks a layer of a cache as filled. 4.57 takes only the keys for that."""
-    takes_values = takes_argument(type(layer).lazy_initialization, "value_states")
-    layer.lazy_initialization(*(keys, values)[: 1 + takes_values])
+    layer.lazy_initialization(*[keys] if takes_keys_alone(type(layer).lazy_initialization) else [keys, values])
 
 
 @cache
-def takes_argument(function: Callable[..., Any], name: str) -> bool:
-    return name in inspect.signature(function).parameters
+def takes_keys_alone(method: Callable[..., Any]) -> bool:
+    return list(inspect.signature(method).parameters) == ["self", "key_states"]
 
 
 def by_broadcasting(_: object, mask_function: Callable[..., Tensor], bh_indices: bool = True) -> Callable[..., Tensor]:
