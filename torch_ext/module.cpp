@@ -10,6 +10,7 @@
 #include "runtime/support/debugging.h"
 #include "runtime/support/private_generator.h"
 #include "runtime/support/settings.h"
+#include "runtime/support/workers.h"
 #include "runtime/torchscript/torchscript.h"
 #include "runtime/weights/quantize.h"
 #include "torch_ext/builder.h"
@@ -216,6 +217,7 @@ PYBIND11_MODULE(_C, module) {
   stillrun::StateLock::wait_by([](c10::function_ref<void()> block) {
     Py_IsInitialized() && PyGILState_Check() ? stillrun::without_gil(block) : block();
   });
+  module.def("end_workers", stillrun::end_workers);
   module.def("verify_every_pass", &stillrun::verify_every_pass);
   module.def("with_generator", [](const at::Generator& generator, const py::function& function) {
     const stillrun::PrivateGenerator scope(generator);

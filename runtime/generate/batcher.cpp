@@ -4,11 +4,13 @@
 #include <unistd.h>
 
 #include "runtime/support/modes.h"
+#include "runtime/support/workers.h"
 
 namespace stillrun {
 
 Batcher::Batcher(DecoderSpec spec, const Scheduler::Limits& limits, int64_t context, Backend backend)
     : spec_(std::move(spec)), context_(context), process_(getpid()), backend_(std::move(backend)), scheduler_(limits) {
+  end_workers();
   shared_->thread = std::thread(&Batcher::work, this);
 }
 

@@ -290,3 +290,17 @@ def test_a_stored_generator_runs_with_no_model_code_and_the_process_ends_while_i
         del generator
     """
     run_script(script, STORED)
+
+
+def test_only_its_own_thread_keeps_workers_of_openmp():
+    script = """
+        import os, sys, time
+        torch.set_num_threads(3)
+        torch.ones(1 << 20).sum()
+        before = len(os.listdir("/proc/self/task"))
+        generator = stillrun.Generator.load(sys.argv[1] + "/v1.stillrun")
+        deadline = time.monotonic() + 20
+        while len(os.listdir("/proc/self/task")) > before:  # Two workers go. It and its file take a thread each.
+            assert time.monotonic() < deadline
+    """
+    run_script(script, STORED)

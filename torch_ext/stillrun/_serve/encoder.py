@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from stillrun import _C
 from stillrun._model import Model
 from stillrun._serve.texts import Texts, TokenFields
 
@@ -36,6 +37,7 @@ class Encoder:
         self.worker: asyncio.Task[None] | None = None
         self.thread = ThreadPoolExecutor(1)
         self.batches = 0
+        _C.end_workers()  # They would slow down those of that thread.
 
     async def encode(self, rows: Sequence[TokenFields]) -> list[Tensor]:
         """Gives a result for each. Cancelling it drops those that have not run."""
