@@ -1,7 +1,7 @@
 #include "runtime/archive/archive.h"
 
 #include "ops/tensor/decline.h"
-#include "runtime/archive/draft.h"
+#include "runtime/archive/atomic_file.h"
 #include "runtime/archive/packed.h"
 #include "runtime/engine/engine.h"
 #include "runtime/support/modes.h"
@@ -127,17 +127,17 @@ std::string archive_bytes(const Engine& engine, const SaveOptions& options) {
 }
 
 void write_archive(const Engine& engine, const std::filesystem::path& path, const SaveOptions& options) {
-  Draft draft(path);
-  write_to([&](std::string_view part) { draft.write(part); }, engine, needs_format_2(engine, options));
-  draft.commit();
+  AtomicFile file(path);
+  write_to([&](std::string_view part) { file.write(part); }, engine, needs_format_2(engine, options));
+  file.commit();
 }
 
 void write_archive(const std::map<std::string, const Engine*>& programs, const std::filesystem::path& path,
                    const Extras& extras) {
-  Draft draft(path);
-  write_to([&](std::string_view part) { draft.write(part); },
+  AtomicFile file(path);
+  write_to([&](std::string_view part) { file.write(part); },
            [&](const Write& write) { write_packed(programs, extras, write); });
-  draft.commit();
+  file.commit();
 }
 
 }  // namespace stillrun

@@ -2,18 +2,18 @@
 
 namespace stillrun {
 
-size_t FramePool::own_shelf() {
+size_t FramePool::own_shard() {
   static std::atomic<size_t> threads = 0;
-  thread_local const size_t index = threads++ % kShelves;
+  thread_local const size_t index = threads++ % kShards;
   return index;
 }
 
 std::unique_ptr<Frame> FramePool::take() {
-  for (size_t i = 0, first = own_shelf(); i < kShelves; ++i) {
-    Shelf& shelf = shelves_[(first + i) % kShelves];
-    if (const std::scoped_lock lock(shelf.mutex); !shelf.frames.empty()) {
-      std::unique_ptr<Frame> frame = std::move(shelf.frames.back());
-      shelf.frames.pop_back();
+  for (size_t i = 0, first = own_shard(); i < kShards; ++i) {
+    Shard& shard = shards_[(first + i) % kShards];
+    if (const std::scoped_lock lock(shard.mutex); !shard.frames.empty()) {
+      std::unique_ptr<Frame> frame = std::move(shard.frames.back());
+      shard.frames.pop_back();
       return frame;
     }
   }
@@ -26,11 +26,11 @@ void FramePool::put_back(std::unique_ptr<Frame> frame, uint64_t calls, uint64_t 
     arena_bytes_ += bytes - std::exchange(frame->counted_bytes, bytes);
   }
   {
-    Shelf& shelf = shelves_[own_shelf()];
-    const std::scoped_lock lock(shelf.mutex);
-    shelf.frames.push_back(std::move(frame));
-    shelf.calls += calls;
-    shelf.plan_hits += plan_hits;
+    Shard& shard = shards_[own_shard()];
+    const std::scoped_lock lock(shard.mutex);
+    shard.frames.push_back(std::move(frame));
+    shard.calls += calls;
+    shard.plan_hits += plan_hits;
   }
   if (arena_bytes_ > max_idle_bytes_) {
     shrink(max_idle_bytes_);
@@ -43,9 +43,9 @@ void FramePool::clear() {
 
 void FramePool::shrink(std::optional<size_t> limit) {
   std::vector<std::unique_ptr<Frame>> surplus;  // Freed at the end, under no lock.
-  for (Shelf& shelf : shelves_) {
-    const std::scoped_lock lock(shelf.mutex);
-    for (std::unique_ptr<Frame>& frame : shelf.frames) {
+  for (Shard& shard : shards_) {
+    const std::scoped_lock lock(shard.mutex);
+    for (std::unique_ptr<Frame>& frame : shard.frames) {
       if (limit && frame->counted_bytes <= *limit) {
         *limit -= frame->counted_bytes;
       } else {
@@ -53,16 +53,16 @@ void FramePool::shrink(std::optional<size_t> limit) {
         surplus.push_back(std::move(frame));
       }
     }
-    std::erase(shelf.frames, nullptr);
+    std::erase(shard.frames, nullptr);
   }
 }
 
 void FramePool::add_to(Stats& stats) const {
   stats.arena_bytes += arena_bytes_;
-  for (const Shelf& shelf : shelves_) {
-    const std::scoped_lock lock(shelf.mutex);
-    stats.calls += shelf.calls;
-    stats.plan_hits += shelf.plan_hits;
+  for (const Shard& shard : shards_) {
+    const std::scoped_lock lock(shard.mutex);
+    stats.calls += shard.calls;
+    stats.plan_hits += shard.plan_hits;
   }
 }
 

@@ -11,7 +11,7 @@ namespace stillrun {
 
 /// The idle frames of one method. They belong to no thread, so there are never more than calls have overlapped.
 ///
-/// Each thread has a shelf that it tries first. In a steady state threads then share no cache line, and each gets
+/// Each thread has a shard that it tries first. In a steady state threads then share no cache line, and each gets
 /// back the arena that is in its own core's cache.
 class FramePool {
  public:
@@ -28,15 +28,15 @@ class FramePool {
   void add_to(Stats& stats) const;
 
  private:
-  static constexpr size_t kShelves = 64;
+  static constexpr size_t kShards = 64;
 
-  struct alignas(128) Shelf {  // Some processors fetch cache lines in pairs.
+  struct alignas(128) Shard {  // Some processors fetch cache lines in pairs.
     mutable std::mutex mutex;
     std::vector<std::unique_ptr<Frame>> frames;
     uint64_t calls = 0, plan_hits = 0;
   };
 
-  static size_t own_shelf();
+  static size_t own_shard();
 
   /// Frees idle frames until the arenas of the rest are within `limit`. With none, it frees all.
   void shrink(std::optional<size_t> limit);
@@ -44,7 +44,7 @@ class FramePool {
   const Code& code_;
   size_t max_idle_bytes_;
   std::atomic<size_t> arena_bytes_ = 0;  // Idle or not. It is written only when an arena changes size.
-  std::array<Shelf, kShelves> shelves_;
+  std::array<Shard, kShards> shards_;
 };
 
 }  // namespace stillrun

@@ -67,7 +67,7 @@ EDITS = [
 ]
 
 
-class Twins(RuleBasedStateMachine):
+class BesideEager(RuleBasedStateMachine):
     @initialize()
     def make(self):
         torch.manual_seed(0)
@@ -114,5 +114,7 @@ class Twins(RuleBasedStateMachine):
         assert all("training" in calls.reason for calls in stillrun.status(self.pair[0]).eager)
 
 
-TestTwins = Twins.TestCase
-TestTwins.settings = settings(max_examples=40, stateful_step_count=25, derandomize=True, deadline=None, database=None)
+TestBesideEager = BesideEager.TestCase
+TestBesideEager.settings = settings(
+    max_examples=40, stateful_step_count=25, derandomize=True, deadline=None, database=None
+)

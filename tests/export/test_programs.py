@@ -225,8 +225,8 @@ model, x = torch.nn.Linear(3, 2).eval(), torch.ones(2, 3)
 torch.export.save(torch.export.export(model, (x,)), "model.pt2")
 for fast in (stillrun.compile(model), stillrun.compile(model, x), stillrun.load("model.pt2")):
     fast.save("saved.pt")
-    for twin in (fast, stillrun.load("saved.pt"), pickle.loads(pickle.dumps(fast))):
-        torch.testing.assert_close(twin(x), model(x))
+    for other in (fast, stillrun.load("saved.pt"), pickle.loads(pickle.dumps(fast))):
+        torch.testing.assert_close(other(x), model(x))
 with torch.no_grad():
     torch.testing.assert_close(torch.compile(model, backend="stillrun")(x), model(x))
 """

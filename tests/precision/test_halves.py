@@ -63,7 +63,7 @@ def test_it_holds_its_weights_once_and_takes_a_precision(dtype, tmp_path):
 
 
 class Writes(nn.Module):
-    """Whatever is written through any alias must reach the next reader, though an unrounded twin is at hand."""
+    """Whatever is written through any alias must reach the next reader, though an unrounded copy is at hand."""
 
     def __init__(self):
         super().__init__()

@@ -54,17 +54,17 @@ def test_a_copy_starts_from_the_current_state_and_goes_its_own_way(way, tmp_path
     model = Counter().eval()
     fast = stillrun.compile(jit.script(model))
     assert_agree(fast, model, CALLS)
-    twin = COPIES[way](fast, tmp_path)
-    assert_agree(twin, copy.deepcopy(model), CALLS)
+    other = COPIES[way](fast, tmp_path)
+    assert_agree(other, copy.deepcopy(model), CALLS)
     assert_agree(fast, model, CALLS)
 
 
 @pytest.mark.parametrize("way", COPIES)
 def test_a_copy_has_the_options(way, tmp_path):
-    twin = COPIES[way](stillrun.compile(jit.script(mlp(4, 3)), linear="blas", max_plans=1), tmp_path)
-    assert kernels(twin.explain(*CALLS[0])) == ["blas"]
-    twin(*CALLS[1])
-    assert twin.stats().plans == 1
+    other = COPIES[way](stillrun.compile(jit.script(mlp(4, 3)), linear="blas", max_plans=1), tmp_path)
+    assert kernels(other.explain(*CALLS[0])) == ["blas"]
+    other(*CALLS[1])
+    assert other.stats().plans == 1
 
 
 @pytest.mark.parametrize("way", COPIES)

@@ -50,5 +50,5 @@ for cpu in sys.argv[1:]:
         found = error(torch.load(FILES / f"{name}.out"), expected)
         print(f"{cpu:12} {name:28} error {found:.2g}, limit {limit}")
         assert found < limit
-        assert ("coded_" in (FILES / f"{name}.steps").read_text()) or not precision.startswith("int")
+        assert ("quantized_" in (FILES / f"{name}.steps").read_text()) or not precision.startswith("int")
         (FILES / f"{name}.out").unlink()

@@ -20,7 +20,6 @@ from stillrun._accelerate.job import Job
 from stillrun._accelerate.modes import ModeError, Modes, in_eval_mode
 from stillrun._accelerate.translation import named_tensors
 from stillrun._support.errors import NeedsEagerError
-from stillrun._support.messages import cause_of
 from stillrun._weights.disk_cache import DiskCache
 from stillrun._weights.freed import FREED, SHARED, Freed
 from stillrun._weights.quantization import Quantization
@@ -122,10 +121,9 @@ class Accelerator:
             with self.weights.lock, in_eval_mode(self.root):
                 self.calibrated = entry.calibrate(forward, jobs)
         except (NeedsEagerError, FailedInEager) as error:
-            cause = f"it raises {cause_of(error.__cause__ or error)}" if isinstance(error, FailedInEager) else error
             raise ValueError(
                 f"stillrun: the calibration must be arguments of {type(self.root).__name__}.forward that can be "
-                f"captured, but {cause}"
+                f"captured, but {error}"
             ) from error
 
     def adopt(self, graph: Graph) -> None:

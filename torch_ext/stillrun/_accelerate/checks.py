@@ -10,6 +10,7 @@ from stillrun._accelerate.graph import Graph, Watchers
 from stillrun._accelerate.job import Job
 from stillrun._capture.recording import Example, Recording, Refusal, dry_run, record
 from stillrun._support.errors import GuardError, NeedsEagerError, is_out_of_memory
+from stillrun._support.messages import cause_of
 from stillrun._trees.flat import Assembler, Flat, leaves_of
 from stillrun._verify.compare import compare, rounding_error
 from stillrun._verify.sensitivity import is_sensitive
@@ -22,6 +23,9 @@ class FailedInEager(Exception):
 
     def __init__(self, refusal: Refusal) -> None:
         self.refusal = refusal
+
+    def __str__(self) -> str:
+        return f"it raises {cause_of(self.__cause__ or self.refusal)}"
 
 
 class Checker:

@@ -20,7 +20,7 @@ from stillrun._trees import leaves
 from stillrun._verify.originals import copy_of, is_script, layout_of
 
 
-class Flat(nn.Module):
+class TensorsOnly(nn.Module):
     """A model that takes and gives tensors alone, as every exporter can handle. The other arguments are constants."""
 
     def __init__(self, model: Any, call: Call) -> None:
@@ -35,8 +35,8 @@ class Flat(nn.Module):
         return tuple(x if isinstance(x, Tensor) else torch.tensor(x) for x in numbers)
 
 
-def flattened(original: Any, call: Call) -> tuple[Flat, Call]:
-    return Flat(copy_of(original), call), Call(tuple(call.tensors()), {})
+def flattened(original: Any, call: Call) -> tuple[TensorsOnly, Call]:
+    return TensorsOnly(copy_of(original), call), Call(tuple(call.tensors()), {})
 
 
 def as_script(original: Any, call: Call) -> tuple[Any, Call]:

@@ -74,9 +74,9 @@ def open_vino(path: Path, call: Call, floats: str = "f32") -> Job:
         "INFERENCE_PRECISION_HINT": floats,  # By itself it would pick bfloat16 where the CPU has that.
         "ENABLE_CPU_PINNING": False,  # It would pin the thread that the other runners use too.
     }
-    quantization = import_peer("openvino").Core().compile_model(path, "CPU", settings).create_infer_request()
+    request = import_peer("openvino").Core().compile_model(path, "CPU", settings).create_infer_request()
 
     def infer(*arrays: Any) -> Any:
-        return quantization.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()
+        return request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()
 
     return Job(infer, tuple(x.numpy() for x in call.tensors()))

@@ -1,13 +1,12 @@
 """Times calls: singly for their tail, or in batches, since reading the clock adds much to the smallest."""
 
 import copy
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import repeat
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from stillrun._compat.threads import without_collector
 from stillrun._support.call import Call
 
 
@@ -25,24 +24,13 @@ class Job(NamedTuple):
         return Job(function, call.args)
 
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def time_each_call(job: Job, seconds: float, renew_arguments: bool) -> list[float]:
     """The seconds of each call in a turn of about this length. It has at least one."""
     function, args = job
     times: list[float] = []
     end = perf_counter()
     deadline = end + seconds
-    with collector_paused():
+    with without_collector():
         while not times or end < deadline:
             if renew_arguments:
                 args = copy.deepcopy(job.args)
@@ -56,7 +44,7 @@ def time_each_call(job: Job, seconds: float, renew_arguments: bool) -> list[floa
 def seconds_per_call(job: Job, count: int) -> float:
     function, args = job
     function(*args)  # the runner before this one has pushed its weights out of the caches
-    with collector_paused():
+    with without_collector():
         start = perf_counter()
         for _ in repeat(None, count):
             function(*args)

@@ -23,13 +23,15 @@ STEP_FIELDS = ("kernel", "ops", "inputs", "output", "source", "reason", "precisi
 BLOCK_FIELDS = ("offset", "bytes", "first_step", "last_step")
 
 
-class Subject(NamedTuple):
+class Opened(NamedTuple):
+    """What a command works on: a model, the one that it is held against, and their arguments."""
+
     fast: stillrun.Model
     original: Any
     call: Call
 
 
-def open_subject(options: Namespace) -> Subject:
+def open_model(options: Namespace) -> Opened:
     file = ModelFile.of(options.model)
     exported = file.is_export()
     call = parse_inputs(options.input, options.seed)
@@ -56,11 +58,11 @@ def open_subject(options: Namespace) -> Subject:
         )
     if quantization.precision != "float32":
         fast = WeightSet(settings, quantization).build_and_measure(Draft.of(fast), examples)
-    return Subject(fast, original, call)
+    return Opened(fast, original, call)
 
 
 def check(options: Namespace) -> Document:
-    fast, original, call = open_subject(options)
+    fast, original, call = open_model(options)
     try:
         difference = stillrun.check(fast, original, [call])
     except AssertionError as mismatch:
@@ -70,7 +72,7 @@ def check(options: Namespace) -> Document:
 
 def bench(options: Namespace) -> Document:
     peers = list(PEERS if "all" in options.peers else dict.fromkeys(options.peers))
-    fast, original, call = open_subject(options)
+    fast, original, call = open_model(options)
     with progress_bar() as progress:
         results = stillrun.bench(original, call, fast=fast, peers=peers, seconds=options.seconds, progress=progress)
     return {
@@ -81,7 +83,7 @@ def bench(options: Namespace) -> Document:
 
 
 def explain(options: Namespace) -> Document:
-    fast, _, call = open_subject(options)
+    fast, _, call = open_model(options)
     report = fast.explain(*call.args, **call.kwargs)
     return {
         "steps": [fields_of(step, *STEP_FIELDS) for step in report.steps],
@@ -90,7 +92,7 @@ def explain(options: Namespace) -> Document:
 
 
 def profile(options: Namespace) -> Document:
-    fast, _, call = open_subject(options)
+    fast, _, call = open_model(options)
     steps = fast.profile(*call.args, **call.kwargs).steps
     return {
         "threads": torch.get_num_threads(),

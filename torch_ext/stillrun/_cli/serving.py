@@ -45,13 +45,9 @@ def pack(options: Namespace) -> None:
 
 
 def serve(options: Namespace) -> None:
-    key = (
-        None
-        if options.no_api_key
-        else os.environ.get("STILLRUN_API_KEY")
-        if options.api_key is None
-        else options.api_key
-    )
+    key = options.api_key
+    if key is None and not options.no_api_key:
+        key = os.environ.get("STILLRUN_API_KEY")
     if key is not None and not (key := key.strip()):
         raise ValueError("stillrun: the API key is empty")
     with server.bind(options.host, options.port, may_be_public=bool(key or options.no_api_key)) as listener:

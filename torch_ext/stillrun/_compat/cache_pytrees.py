@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from stillrun._libraries.cache_formats import CACHES, OURS
+from stillrun._compat.cache_formats import CACHES, OURS
 
 
 @contextmanager

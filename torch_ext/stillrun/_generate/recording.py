@@ -25,7 +25,6 @@ from stillrun._generate.probes import Prober
 from stillrun._generate.spec import Spec, context_of, defaults_of
 from stillrun._model import Model
 from stillrun._support.errors import GuardError, NeedsEagerError
-from stillrun._support.messages import cause_of
 from stillrun._weights.freed import FREED, Freed
 from stillrun._weights.quantization import Quantization, report_error
 from stillrun._weights.record import Record
@@ -211,5 +210,4 @@ def record_decoder(model: Any, settings: dict[str, str], quantization: Quantizat
                 raise NeedsEagerError(f"its programs differ from eager. {difference}")
             return decoder
     except (NeedsEagerError, FailedInEager) as error:
-        cause = f"it raises {cause_of(error.__cause__ or error)}" if isinstance(error, FailedInEager) else error
-        raise ValueError(f"stillrun: cannot make a generator of {name}: {cause}") from error
+        raise ValueError(f"stillrun: cannot make a generator of {name}: {error}") from error

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from stillrun._libraries import cache_formats
+from stillrun._compat import cache_formats
 from stillrun._trees.fields import Fields
 
 Path = tuple[Any, ...]  # of pytree's keys

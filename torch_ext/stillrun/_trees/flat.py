@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from stillrun._libraries.cache_formats import COUNTERS
+from stillrun._compat.cache_formats import COUNTERS
 from stillrun._support.errors import NeedsEagerError
 
 CONSTANTS = (type(None), Integral, str, bytes, range, type, type(...), torch.dtype, torch.device, Enum)

@@ -22,8 +22,8 @@ STRENGTHS = (0.25, 0.5, 0.75)
 
 
 @dataclass(frozen=True)
-class Way:
-    """To quantize the inputs of a family."""
+class Scheme:
+    """One way to quantize the inputs of a family of layers."""
 
     factors: Tensor | None
     is_fixed: bool
@@ -42,7 +42,9 @@ class Family:
         smoothings = [(factors, self.weight_noise(factors)) for factors in (None, *map(self.factors, STRENGTHS))]
         # From the fastest to the finest. A convolution that chooses its scales as it runs gains little by that.
         kinds = [(True, 0)] if self.inputs.is_convolution else [(True, 0), (False, 0), (False, GROUP)]
-        self.ways = [min((self.way(*one, *kind) for one in smoothings), key=lambda way: way.error) for kind in kinds]
+        self.schemes = [
+            min((self.scheme(*one, *kind) for one in smoothings), key=lambda scheme: scheme.error) for kind in kinds
+        ]
 
     def factors(self, strength: float) -> Tensor:
         """No input is stretched for being small, as one that calibration saw asleep may wake."""
@@ -73,7 +75,7 @@ class Family:
             noises.append((steps.square() * squares).sum() / 12)
         return noises
 
-    def way(self, factors: Tensor | None, weight_noise: list[Tensor], is_fixed: bool, group: int) -> Way:
+    def scheme(self, factors: Tensor | None, weight_noise: list[Tensor], is_fixed: bool, group: int) -> Scheme:
         width = len(self.squares)
         rows = in_groups(self.inputs.rows if factors is None else self.inputs.rows * factors, group or width)
         low, high = self.range_of(factors)
@@ -84,16 +86,16 @@ class Family:
             (own + noise @ energy) / (self.squares @ energy).clamp_min(1e-30)
             for own, energy in zip(weight_noise, self.energies, strict=True)
         ]
-        return Way(factors, is_fixed, group, float(torch.stack(shares).max().sqrt()))
+        return Scheme(factors, is_fixed, group, float(torch.stack(shares).max().sqrt()))
 
     def specs(self, limit: float, is_spared: bool = False) -> Iterator[_C.QuantSpec]:
-        """By the fastest way whose error is within the limit, or else the finest. A spared one goes up a precision."""
-        way = next((way for way in self.ways if way.error <= limit), self.ways[-1])
+        """By the fastest scheme within the limit of error, or else the finest. A spared one goes up a precision."""
+        scheme = next((scheme for scheme in self.schemes if scheme.error <= limit), self.schemes[-1])
         bits = {4: 8, 8: 32}[self.bits] if is_spared else self.bits
-        limits = self.range_of(way.factors) if way.is_fixed else (0.0, 0.0)
+        limits = self.range_of(scheme.factors) if scheme.is_fixed else (0.0, 0.0)
         means = self.inputs.total / self.inputs.count
         for layer in self.layers:
-            yield _C.QuantSpec(layer.weight, bits, layer.axis, "quantized", way.group, limits, way.factors, means)
+            yield _C.QuantSpec(layer.weight, bits, layer.axis, "quantized", scheme.group, limits, scheme.factors, means)
 
 
 def in_groups(values: Tensor, size: int) -> Tensor:

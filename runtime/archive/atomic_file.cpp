@@ -1,4 +1,4 @@
-#include "runtime/archive/draft.h"
+#include "runtime/archive/atomic_file.h"
 
 #include <c10/util/Exception.h>
 #include <c10/util/error.h>
@@ -27,7 +27,7 @@ fs::path target_of(const fs::path& path) {
 
 }  // namespace
 
-Draft::Draft(const fs::path& path) : path_(path), target_(target_of(path)) {
+AtomicFile::AtomicFile(const fs::path& path) : path_(path), target_(target_of(path)) {
   std::error_code ignored;
   TORCH_CHECK(!fs::exists(target_, ignored) || fs::is_regular_file(target_), "stillrun: cannot write '", path.string(),
               "': it is a directory or a device");
@@ -50,12 +50,12 @@ Draft::Draft(const fs::path& path) : path_(path), target_(target_of(path)) {
   }
 }
 
-Draft::~Draft() {
+AtomicFile::~AtomicFile() {
   ::close(file_);
   ::unlink(hidden_.c_str());
 }
 
-void Draft::write(std::string_view bytes) {
+void AtomicFile::write(std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t written = ::write(file_, bytes.data(), bytes.size());
     check(written >= 0 || errno == EINTR);
@@ -63,7 +63,7 @@ void Draft::write(std::string_view bytes) {
   }
 }
 
-void Draft::commit() {
+void AtomicFile::commit() {
   check(::fsync(file_) == 0);
   const std::string self = c10::str("/proc/self/fd/", file_);
   check(::access(hidden_.c_str(), F_OK) == 0 ||
@@ -75,7 +75,7 @@ void Draft::commit() {
   }
 }
 
-void Draft::check(bool done) const {
+void AtomicFile::check(bool done) const {
   TORCH_CHECK(done, "stillrun: cannot write '", path_.string(), "': ", c10::utils::str_error(errno));
 }
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
+from stillrun._compat.transformers_releases import start_layer
+
 CACHES = "transformers.cache_utils"
 HALVES = ("self_attention_cache", "cross_attention_cache")
 PARTS = ("key_cache", "value_cache", "lengths")
@@ -47,7 +49,7 @@ def join_dynamic(children: Any, layers: Any) -> Any:
         if is_filled:
             states = next(keys), next(values)
             if isinstance(states[0], torch.Tensor):  # Export also fills a tree with stand-ins.
-                layer.lazy_initialization(*states)
+                start_layer(layer, *states)
             layer.keys, layer.values = states
         if is_filled and window:
             length = next(lengths)

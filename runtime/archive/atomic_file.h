@@ -6,12 +6,12 @@
 namespace stillrun {
 
 /// The next contents of a file, which replace the old ones in one step or not at all. Each failure throws.
-class Draft {
+class AtomicFile {
  public:
-  explicit Draft(const std::filesystem::path& path);
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
-  ~Draft();
+  explicit AtomicFile(const std::filesystem::path& path);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
 
   void write(std::string_view bytes);
 
