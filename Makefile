@@ -4,7 +4,6 @@
 #   make test       run the C++ and the Python tests
 #   make quick      run a few tests of every part, in two minutes
 #   make releases   run accelerate and Generator on several releases of transformers
-#   make test-2.15  the same on torch 2.15, in a copy of the sources under build/
 #   make build      build the Python package and install it in .venv, editable
 #   make bench      time every workload beside every peer; ARGS="--help" lists the options
 #   make precision  time each precision beside the peers' quantised models, with its error
@@ -15,8 +14,8 @@
 #   make serving    time calls from C++, and the example server under wrk
 #   make soak       run the soak tests in full, and print their figures
 #   make installs   install the wheel, the sdist and the repository into fresh environments, and run a model in each
-#   make wheels     build a manylinux wheel for PYTHON and each supported torch, and try it
-#   make arm        cross-compile for aarch64, and run the C++ tests and files of x86 under QEMU
+#   make wheels     build one manylinux wheel for PYTHON and every supported torch, and test it beside each
+#   make arm        cross-compile for aarch64, and run the C++ tests, files of x86 and a wheel under QEMU
 #   make ray        score a data set on Ray actors, in a network namespace with loopback alone
 #   make sanitize   run the C++ tests under ASan and UBSan, and the concurrency tests under TSan
 #   make no-torchscript  build the C++ library without TorchScript, and run MiniLM on it
@@ -26,9 +25,11 @@
 # The Python that creates .venv, and pip's arguments for the torch that goes in it: a requirement with any
 # --index-url, or a wheel. Both count only when an environment is created.
 PYTHON ?= python3
-PINNED_TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
-OLDER_TORCH := torch==2.15.0
-TORCH ?= $(PINNED_TORCH)
+TORCH ?= $(NEWEST_TORCH)
+
+# The releases that a wheel serves.
+TORCHES ?= 2.13.0 2.14.0 2.14.1 2.15.0 2.16.0
+NEWEST_TORCH = torch==$(lastword $(TORCHES))
 
 CLANG_FORMAT ?= clang-format-14
 CLANG_TIDY ?= clang-tidy-22
@@ -43,7 +44,7 @@ CONFIGURE := $(CMAKE) -S . -G Ninja -C cmake/host.cmake -DPython_EXECUTABLE="$(B
 CTEST := "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.cpp' '*.h')
 
-.PHONY: demo test quick releases test-2.15 build extension cxx-tests bench precision generation padding drop-in startup serving soak installs ray sanitize no-torchscript arm wheels lint format
+.PHONY: demo test quick releases build extension cxx-tests bench precision generation padding drop-in startup serving soak installs ray sanitize no-torchscript arm wheels lint format
 .NOTPARALLEL:
 
 demo: build .venv/.extra-bench
@@ -68,13 +69,6 @@ TRANSFORMERS ?= 4.49.0 4.57.6 5.0.0 5.9.0 5.18.0
 
 releases: build .venv/.extra-test
 	bash .ci/releases "$(BIN)/python" $(TRANSFORMERS)
-
-# Each torch needs a build of its own, and the package is built in place. tar keeps the times, so little compiles twice.
-test-2.15:
-	mkdir -p build/torch-2.15
-	cd build/torch-2.15 && rm -rf $(shell git ls-files | cut -d/ -f1 | sort -u)
-	git ls-files -z --cached --others --exclude-standard | tar --null --ignore-failed-read -cT - | tar -xC build/torch-2.15
-	$(MAKE) -C build/torch-2.15 test TORCH=$(OLDER_TORCH)
 
 build: extension .venv/.editable
 
@@ -113,8 +107,11 @@ soak: cxx-tests .venv/.extra-test
 installs: .venv/.extra-installs
 	bash .ci/installs "$(BIN)/python" $(TORCH)
 
+# What pytest runs beside each torch.
+WHEEL_TESTS ?= $(QUICK)
+
 wheels: .venv/.extra-wheels
-	bash .ci/wheels "$(BIN)/python" $(PYTHON) $(OLDER_TORCH) $(PINNED_TORCH)
+	TESTS="$(WHEEL_TESTS)" bash .ci/wheels "$(BIN)/python" $(PYTHON) $(TORCHES)
 
 # Ray probes the network when it starts. Only root may make a network namespace without one for users around it.
 ray: build .venv/.extra-ray
@@ -145,7 +142,7 @@ arm: build build/arm/site .venv/.extra-test
 build/arm/site: .venv/.tools
 	$(PIP) --quiet --upgrade --no-compile --no-deps --only-binary :all: --target $@ \
 	  $(foreach glibc,2_28 2_25 2_17,--platform manylinux_$(glibc)_aarch64) --platform manylinux2014_aarch64 \
-	  $(PINNED_TORCH) 'nvidia-cuda-runtime==13.*' 'nvidia-cuda-cupti==13.*'
+	  $(NEWEST_TORCH) 'nvidia-cuda-runtime==13.*' 'nvidia-cuda-cupti==13.*'
 	@touch $@
 
 no-torchscript: build .venv/.extra-test
@@ -177,7 +174,7 @@ requirements = "$(BIN)/python" -c "import tomllib; print(*tomllib.load(open('pyp
 
 .venv/.tools: pyproject.toml .venv/.torch
 	@echo "Installing the build tools"
-	@$(call requirements,['build-system']['requires']) | grep -v '^torch' | $(PIP) --quiet -r /dev/stdin
+	@$(call requirements,['build-system']['requires']) | $(PIP) --quiet -r /dev/stdin
 	@touch $@
 
 .venv/.extra-generation: export CMAKE_ARGS = -DCMAKE_CXX_FLAGS=-include$(CURDIR)/benchmarks/generation/tile_config.h

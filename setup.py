@@ -1,8 +1,9 @@
 """Builds the Python package with CMake, which holds the only definition of the build."""
 
 import os
+import site
 import sys
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from pathlib import Path
 from runpy import run_path
 from subprocess import check_call
@@ -19,15 +20,18 @@ CMAKE = Path(cmake.CMAKE_BIN_DIR, "cmake")
 NINJA = Path(ninja.BIN_DIR, "ninja")
 
 
-def installed_torch() -> str:
-    if not (spec := find_spec("torch")) or not spec.submodule_search_locations:
-        raise SystemExit("stillrun is built against torch, which is not installed")
-    return spec.submodule_search_locations[0]
+OLDEST_TORCH, NEWEST_TORCH = "2.13", "2.16.0"
+
+
+def installed_torch() -> list[str]:
+    """Its folder, if there is one. pip's isolated build takes it off `sys.path`, but still runs the user's Python."""
+    spec = PathFinder.find_spec("torch", [*sys.path, *site.getsitepackages()])
+    return [str(Path(spec.origin).parent)] if spec and spec.origin else []
 
 
 # The package holds a build for each of these. `make wheels` names several, the oldest first.
-TORCH_DIRS = os.environ.get("STILLRUN_TORCH_DIRS") or installed_torch()
-TORCHES = TORCH_DIRS.split(os.pathsep)
+TORCHES = [folder for folder in os.environ.get("STILLRUN_TORCH_DIRS", "").split(os.pathsep) if folder]
+TORCHES = TORCHES or installed_torch()
 
 # A requirement has no "or", so it names each patch release to leave out. No release of torch has had more than two.
 MOST_PATCHES = 6
@@ -35,6 +39,8 @@ MOST_PATCHES = 6
 
 class BuildWithCMake(build_ext):
     def run(self) -> None:
+        if not TORCHES:
+            raise SystemExit("stillrun is built against torch, which is not installed")
         if self.inplace and CMAKE.resolve().is_relative_to((ROOT / ".venv").resolve()):
             self.build_in(BUILD / "cmake", *TORCHES)  # `make test` builds here too, so nothing compiles twice.
             return
@@ -57,16 +63,24 @@ class BuildWithCMake(build_ext):
         check_call([CMAKE, "--install", folder, "--component", "python", "--prefix", prefix])
 
 
+def numbers_of(release: str) -> tuple[int, ...]:
+    return tuple(map(int, release.split(".")[:2]))
+
+
 def requirement_for(releases: list[str]) -> str:
     """LibTorch has no stable C++ ABI, so the package needs one of the releases that it was built against."""
-    (major, first), (_, last) = (map(int, release.split(".")[:2]) for release in (releases[0], releases[-1]))
+    (major, first), (_, last) = numbers_of(releases[0]), numbers_of(releases[-1])
+    if (major, first) < numbers_of(OLDEST_TORCH):
+        raise SystemExit(f"stillrun needs torch {OLDEST_TORCH} or later, but torch {releases[0]} is installed")
     between = (f"{major}.{minor}.{patch}" for minor in range(first, last) for patch in range(MOST_PATCHES))
     return ",".join([f"torch>={releases[0]}", f"<={releases[-1]}", *(f"!={x}" for x in between if x not in releases)])
 
 
 releases = [run_path(f"{torch}/version.py")["__version__"].partition("+")[0] for torch in TORCHES]
+requirement = requirement_for(releases or [NEWEST_TORCH])
 setup(
-    install_requires=[requirement_for(releases)],
+    setup_requires=[] if releases else [requirement],
+    install_requires=[requirement],
     ext_modules=[Extension("stillrun._C", sources=[])],
     cmdclass={"build_ext": BuildWithCMake},
 )

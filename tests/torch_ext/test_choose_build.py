@@ -27,7 +27,7 @@ def test_each_variant_of_a_release_gets_its_build(version, builds):
 
 @pytest.mark.parametrize("version", ["1.2.3", "2.15.1", "2.16.0.dev20261001"])
 def test_another_release_is_refused_by_name(version, builds):
-    with pytest.raises(ImportError, match=rf"against torch 2.15.0 and 2.16.0, but torch {version} is .* torch==2.16.0"):
+    with pytest.raises(ImportError, match=rf"against torch 2.15.0, 2.16.0, but torch {version} is .* torch==2.16.0"):
         build_for(version, builds)
 
 

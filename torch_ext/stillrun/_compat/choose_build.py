@@ -16,8 +16,8 @@ def build_for(version: str, builds: Path = BUILDS) -> Path:
         if not releases:
             raise ImportError("stillrun's extension has not been built. In a clone, run `make build`.")
         raise ImportError(
-            f"stillrun was built against torch {' and '.join(releases)}, but torch {version} is installed. "
-            f"Install torch=={releases[-1]}, or build stillrun again with `pip install --no-build-isolation`."
+            f"stillrun was built against torch {', '.join(releases)}, but torch {version} is installed. "
+            f"Install torch=={releases[-1]}, or install stillrun again from its source."
         )
     return folder
 
