@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 
 import stillrun
+from captures import COMPARED, through_accelerate, through_export
 from eager import TOLERANCE, Args, Observer, assert_agree, assert_same, outcome, replicate
 from fuzz.generator import SCOPE, Program, Weights, overlaps_itself
 
@@ -39,7 +40,7 @@ def script(program: Program) -> torch.jit.ScriptModule:
     return torch.jit._recursive.wrap_cpp_module(module)
 
 
-def interpret(program: Program) -> Callable[..., Any]:
+def interpret(program: Program) -> functools.partial[Any]:
     scope = dict(SCOPE)
     exec(program.source, scope)
     return functools.partial(scope["forward"], Weights(program.weights))
@@ -110,28 +111,50 @@ def call_under(mode: str, fast: Callable[..., Any], eager: Callable[..., Any], c
                     fast(*args)
 
 
+class Module(torch.nn.Module):
+    """The program as users write one."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.function = interpret(program).func
+        for name, weight in program.weights.items():
+            self.register_buffer(name, weight.clone())
+        self.eval()
+
+    def forward(self, *args: Any) -> Any:
+        return self.function(self, *args)
+
+
+def through_script(program: Program, calls: list[Args]) -> str:
+    fast, eager = stillrun.compile(script(program), **program.options), interpret(program)
+    call_under(program.mode, fast, eager, calls)
+    assert_agree(fast, eager, calls, may_raise=True, floor=1.0)
+    return COMPARED
+
+
+CAPTURES: dict[str, Callable[[Program, list[Args]], str]] = {
+    "script": through_script,
+    "accelerate": lambda program, calls: through_accelerate(Module(program), calls, **program.options),
+    "export": lambda program, calls: through_export(Module(program), calls, dynamic=True, **program.options),
+}
+
+
 # A double here often comes from floats, and carries their rounding.
 @mock.patch.dict(TOLERANCE, {torch.float64: TOLERANCE[torch.float32]})
-def judge(program: Program) -> set[str]:
-    """Raises AssertionError on a difference from eager. Returns the reasons for which calls were set aside."""
-    eager, scripted = interpret(program), script(program)
-
-    def compare(calls: list[Args]) -> None:
-        fast = stillrun.compile(scripted, **program.options)
-        call_under(program.mode, fast, eager, calls)
-        assert_agree(fast, eager, calls, may_raise=True, floor=1.0)
+def judge(program: Program, capture: str) -> set[str]:
+    """Raises AssertionError on a difference from eager. Gives the outcome, and why any calls were set aside."""
+    eager = interpret(program)
 
     def excuse(args: Args) -> str | None:
-        if lost_in_scripting(scripted, eager, args):
+        if capture == "script" and lost_in_scripting(script(program), eager, args):
             return LOST_IN_SCRIPTING
         return None if is_well_conditioned(eager, args) else ILL_CONDITIONED
 
     try:
-        compare(program.calls)
+        return {CAPTURES[capture](program, program.calls)}
     except AssertionError:
         excuses = [excuse(args) for args in program.calls]
         if not any(excuses):
             raise
-        compare([args for args, reason in zip(program.calls, excuses, strict=True) if reason is None])
-        return set(filter(None, excuses))
-    return set()
+    rest = [args for args, reason in zip(program.calls, excuses, strict=True) if reason is None]
+    return set(filter(None, [*excuses, rest and CAPTURES[capture](program, rest)]))

@@ -5,6 +5,7 @@ results lie in planned memory. Other arguments are passed as they are, to keep t
 """
 
 import math
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 
+import stillrun
 from eager import Args, Raised, assert_same, define, is_plain, outcome, replicate
+
+EVERYTHING = os.environ.get("STILLRUN_OPINFO") == "all"
+UNINITIALISED = {
+    *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
+    *("resize_", "resize_as_"),
+}
+RULES = stillrun._C.operators()
 
 
 class Unfit(Exception):
@@ -48,6 +57,14 @@ def literal(value: Any, tensors: list[Tensor]) -> str:
 
 def aten_name(op: OpInfo) -> str:
     return (op.aten_name or op.name).removeprefix("nn.functional.").replace(".", "_")
+
+
+def has_rule(op: OpInfo, in_place: bool = False) -> bool:
+    return f"aten::{aten_name(op)}{'_' * in_place}" in RULES
+
+
+def spread(samples: list[SampleInput], count: int) -> list[SampleInput]:
+    return samples[:: max(len(samples) // count, 1)][:count]
 
 
 def spellings(op: OpInfo, in_place: bool) -> list[str]:

@@ -4,7 +4,6 @@ By default each test takes a few samples. `STILLRUN_OPINFO=all` takes every samp
 end of the run counts the samples, and those that were skipped by reason.
 """
 
-import os
 from collections import Counter
 
 import pytest
@@ -13,39 +12,32 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 import stillrun
 from eager import assert_agree
-from ops.opinfo import Unfit, aten_name, make_program, other_shapes
+from ops.opinfo import EVERYTHING, UNINITIALISED, Unfit, has_rule, make_program, other_shapes, spread
 
 # The samples use deprecated and unusual forms on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-EVERYTHING = os.environ.get("STILLRUN_OPINFO") == "all"
 QUICK_SAMPLES = {torch.float32: 8, torch.int64: 2, torch.bool: 2, torch.float64: 1}
 DTYPES = [*QUICK_SAMPLES, *([torch.int32, torch.uint8, torch.bfloat16, torch.complex64] if EVERYTHING else [])]
-
-SKIPPED = dict.fromkeys(
-    ["empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_", "resize_as_"],
-    "its result is uninitialised",
-)
 
 # ATen's zeta function sums a term for each unit that its argument lies below zero, which takes minutes on these.
 SLOW_ON_EXTREMES = {"polygamma", "special.polygamma", "special.zeta"}
 
 
 def variants():
-    ours = stillrun._C.operators()
     for op in op_db:
-        skip = [pytest.mark.skip(reason=SKIPPED[op.name])] if op.name in SKIPPED else []
-        if f"aten::{aten_name(op)}" in ours:
+        skip = [pytest.mark.skip(reason="its result is uninitialised")] if op.name in UNINITIALISED else []
+        if has_rule(op):
             yield pytest.param(op, False, id=op.full_name, marks=skip)
-        if f"aten::{aten_name(op)}_" in ours and op.inplace_variant:
+        if has_rule(op, in_place=True) and op.inplace_variant:
             yield pytest.param(op, True, id=f"{op.full_name}_", marks=skip)
 
 
 VARIANTS = list(variants())
 
 
-def spread(samples, count):
-    return samples if EVERYTHING or len(samples) <= count else samples[:: len(samples) // count][:count]
+def some(samples, count):
+    return samples if EVERYTHING else spread(samples, count)
 
 
 def compare(op, in_place, samples, record_property):
@@ -78,11 +70,11 @@ def test_samples_match_eager(op, in_place, record_property):
             # Python stack for each sample, which takes longer than the test.
             extremes = EVERYTHING and dtype == torch.float32 and op.name not in SLOW_ON_EXTREMES
             make = (extremes and op.reference_inputs_func) or op.sample_inputs_func
-            samples += spread(list(make(op, "cpu", dtype, False)), QUICK_SAMPLES.get(dtype))
+            samples += some(list(make(op, "cpu", dtype, False)), QUICK_SAMPLES.get(dtype))
     compare(op, in_place, samples, record_property)
 
 
 @pytest.mark.parametrize(("op", "in_place"), [variant for variant in VARIANTS if variant.values[0].error_inputs_func])
 def test_error_inputs_raise_as_in_eager(op, in_place, record_property):
     samples = [error.sample_input for error in op.error_inputs_func(op, "cpu")]
-    compare(op, in_place, spread(samples, 8), record_property)
+    compare(op, in_place, some(samples, 8), record_property)

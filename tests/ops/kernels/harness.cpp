@@ -37,7 +37,9 @@ std::vector<Target> targets() {
       all.push_back({isa, 1});
     }
   }
-  all.push_back({best, 3});
+  for (const int threads : {3, 16}) {
+    all.push_back({best, threads});
+  }
   return all;
 }
 
