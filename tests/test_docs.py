@@ -50,7 +50,16 @@ def test_the_readme_runs(tmp_path, minilm):
     available(SMOLLM)
     (tmp_path / "page.py").write_text("\n".join(blocks("README.md", "python")))
     run_python(tmp_path, "page.py")
-    commands = [shlex.split(line, comments=True) for line in "".join(blocks("README.md", "sh")).splitlines()]
+    run_commands("README.md", tmp_path)
+
+
+def test_the_command_line_page_runs(tmp_path):
+    stillrun.compile(mlp(64, 20, 3)).save(tmp_path / "model.stillrun")
+    run_commands("docs/cli.md", tmp_path)
+
+
+def run_commands(page, tmp_path):
+    commands = [shlex.split(line, comments=True) for line in "".join(blocks(page, "sh")).splitlines()]
     ours = [command for command in commands if command[:1] == ["stillrun"]]
     assert ours
     for command in ours:
@@ -64,13 +73,13 @@ def test_the_readme_runs(tmp_path, minilm):
 def test_the_cpp_api_page_builds_and_runs_an_export_with_its_guards(tmp_path):
     source = FOLDER / "sources" / "page"
     source.mkdir(parents=True, exist_ok=True)
-    (source / "main.cpp").write_text(blocks("docs/serving.md", "cpp")[0])
+    (source / "main.cpp").write_text(blocks("docs/cpp.md", "cpp")[0])
     start = "cmake_minimum_required(VERSION 3.25)\nproject(app CXX)\nadd_executable(app main.cpp)\n"
-    (source / "CMakeLists.txt").write_text(start + blocks("docs/serving.md", "cmake")[0])
+    (source / "CMakeLists.txt").write_text(start + blocks("docs/cpp.md", "cmake")[0])
     app = build(source) / "app"
 
     def run_exported(model, rows):
-        stillrun.compile(torch.export.export(model, (torch.ones(rows, 64),))).save(tmp_path / "model.pt")
+        stillrun.compile(torch.export.export(model, (torch.ones(rows, 64),))).save(tmp_path / "model.stillrun")
         return subprocess.run([app], cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
 
     model = mlp(64, 20, 3)
