@@ -129,20 +129,21 @@ sanitize: .venv/.tools
 
 # The first has NEON alone, and the second sdot and bfdot too. QEMU is slow at the features left off.
 ARM_CPUS ?= a64fx,sve=off max,sve=off,pauth=off
+MINOR = $(shell "$(BIN)/python" -c "import sys; print(sys.version_info.minor)")
+ARM_SITE = $(CURDIR)/build/arm/python/lib/python3.$(MINOR)/site-packages
 
-arm: build build/arm/site .venv/.extra-test
-	$(CONFIGURE) -B build/arm --toolchain cmake/aarch64.cmake -DSTILLRUN_PYTHON=OFF \
-	  -DSTILLRUN_TORCH_DIR="$(CURDIR)/build/arm/site/torch"
+arm: build build/arm/python/.torch .venv/.extra-test .venv/.extra-installs
+	$(CONFIGURE) -B build/arm --toolchain cmake/aarch64.cmake -DSTILLRUN_PYTHON=OFF -DSTILLRUN_TORCH_DIR="$(ARM_SITE)/torch"
 	$(CMAKE) --build build/arm
 	cd build/arm && mkdir -p $(ARM_CPUS)
 	printf '%s\n' $(ARM_CPUS) | xargs -P 0 -I {} env QEMU_CPU={} TEST_TMPDIR="$(CURDIR)/build/arm/{}" $(CTEST) build/arm
 	PYTHONPATH=tests $(RUN) embedding.arm $(ARM_CPUS)
+	bash .ci/arm_wheel "$(BIN)/python" "$(ARM_SITE)" $(lastword $(ARM_CPUS))
 
-# LibTorch links two of CUDA's libraries, even for the CPU.
-build/arm/site: .venv/.tools
-	$(PIP) --quiet --upgrade --no-compile --no-deps --only-binary :all: --target $@ \
-	  $(foreach glibc,2_28 2_25 2_17,--platform manylinux_$(glibc)_aarch64) --platform manylinux2014_aarch64 \
-	  $(NEWEST_TORCH) 'nvidia-cuda-runtime==13.*' 'nvidia-cuda-cupti==13.*'
+build/arm/python/.torch: .venv/.torch
+	micromamba create -qy -p "$(CURDIR)/$(@D)" --platform linux-aarch64 -c conda-forge python=3.$(MINOR)
+	$(PIP) --quiet --upgrade --no-compile --only-binary :all: --target "$(ARM_SITE)" --platform manylinux2014_aarch64 \
+	  $(foreach minor,28 27 26 25 18 17,--platform manylinux_2_$(minor)_aarch64) $(NEWEST_TORCH) numpy
 	@touch $@
 
 no-torchscript: build .venv/.extra-test

@@ -1,6 +1,7 @@
 """An installed stillrun is whole, uses the torch of its environment, and gives eager's answer."""
 
 import sys
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -20,7 +21,8 @@ for library in map(Path, libraries):
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.LayerNorm(128), nn.Linear(128, 10)).eval().requires_grad_(False)
 stillrun.compile(model).save("model.pt")
-fast = stillrun.load("model.pt")
-for rows in (1, 33):
-    x = torch.randn(rows, 64)
-    torch.testing.assert_close(fast(x), model(x), rtol=1e-3, atol=1e-4)
+exported = stillrun.compile(model, torch.randn(2, 64))
+for fast in (stillrun.load("model.pt"), exported, stillrun.accelerate(deepcopy(model), strict=True)):
+    for rows in (1, 33):
+        x = torch.randn(rows, 64)
+        torch.testing.assert_close(fast(x), model(x), rtol=1e-3, atol=1e-4)

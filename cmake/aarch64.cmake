@@ -20,3 +20,8 @@ set(CMAKE_CROSSCOMPILING_EMULATOR qemu-aarch64 -L ${root})
 
 # The system's GoogleTest is built for the host, but Debian has its source too.
 set(FETCHCONTENT_SOURCE_DIR_GTEST /usr/src/googletest CACHE PATH "")
+
+# The host's Python runs the build, but the extension is for that of this prefix.
+if(DEFINED ENV{STILLRUN_ARM_PYTHON})
+  file(GLOB Python_INCLUDE_DIR $ENV{STILLRUN_ARM_PYTHON}/include/python3.*)
+endif()
