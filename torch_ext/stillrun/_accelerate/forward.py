@@ -10,10 +10,12 @@ from stillrun._accelerate.accelerator import Accelerator
 from stillrun._accelerate.entry import CallError
 from stillrun._accelerate.freeing import is_passing_through
 from stillrun._accelerate.modes import ModeError, is_being_traced
+from stillrun._model import Model
 from stillrun._support.errors import NeedsEagerError
+from stillrun._verify.originals import AcceleratedForward
 
 
-class Forward:
+class Forward(AcceleratedForward):
     """Runs a call on a graph if it can, and else in eager. Libraries that read its signature find the original's."""
 
     def __init__(self, accelerator: Accelerator, module: nn.Module) -> None:
@@ -32,6 +34,13 @@ class Forward:
         del vars(self.module)["forward"]
         if self.replaced:
             vars(self.module)["forward"] = self.replaced
+
+    def restore(self) -> None:
+        self.accelerator.require_eager("comparing with eager")
+        self.remove()
+
+    def models(self) -> list[Model]:
+        return [graph.model for graph in self.accelerator.status().graphs]
 
     @property
     def __wrapped__(self) -> Any:

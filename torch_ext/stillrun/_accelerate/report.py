@@ -57,6 +57,12 @@ class Status:
     eager: list[EagerCalls]
 
     def __str__(self) -> str:
-        lines = [f"{graph.module}({graph.call}) runs on stillrun" for graph in self.graphs]
+        lines = [f"{graph.module}({graph.call}) runs on stillrun{rounding_of(graph.model)}" for graph in self.graphs]
         lines += [f"{one.module} ran {one.calls} call(s) in eager: {one.reason}" for one in self.eager]
         return "\n".join(lines) or "Nothing has been called yet."
+
+
+def rounding_of(model: Model) -> str:
+    stats = model.stats()
+    error = "" if stats.error is None else f", with an error of {stats.error:.2g}"
+    return "" if stats.precision == "float32" else f" at {stats.precision}{error}"

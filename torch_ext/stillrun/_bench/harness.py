@@ -21,7 +21,7 @@ from stillrun._compile import compile
 from stillrun._support.call import Call
 from stillrun._support.messages import cause_of
 from stillrun._verify.compare import compare, rounding_error
-from stillrun._verify.originals import callable_copy, is_plain_module, precision_of, unoptimised
+from stillrun._verify.originals import callable_copy, eager_copy, is_plain_module, precision_of, unoptimised
 
 ROUNDS = 20
 
@@ -67,7 +67,7 @@ def bench(
     call = Call(*pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, tuple(Call.of(inputs))))
 
     progress("running the original", 0)
-    jobs = {"original": Job.of(callable_copy(original), copy.deepcopy(call))}
+    jobs = {"original": Job.of(eager_copy(original), copy.deepcopy(call))}
     with unoptimised(original):
         expected = first_answers(jobs["original"])
 
@@ -89,9 +89,9 @@ def bench(
             with quiet_torchscript():
                 model = compiled(original, copy.deepcopy(call)) if fast is None else callable_copy(fast)
             torch.set_rng_state(seed)
-            job, precision = Job.of(model, copy.deepcopy(call)), precision_of(model)
+            job = Job.of(model, copy.deepcopy(call))
             first = next(ours := answers(job))
-            if precision != "float32":
+            if (precision := precision_of(model)) != "float32":
                 error_of_ours = rounding_error([first["result"]], [expected[0]["result"]])
             require_each(chain([first], ours), expected, precision)
             jobs["stillrun"] = job

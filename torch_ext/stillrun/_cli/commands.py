@@ -54,7 +54,8 @@ def open_model(options: Namespace) -> Opened:
     needed = [x.name for x in fast._engine.schema().arguments if x.name != "self" and not x.has_default_value()]
     if needed and not (call.args or call.kwargs):
         raise ValueError(
-            f"stillrun: the model takes ({', '.join(needed)}). Give an --input for each, such as --input float32:1x64"
+            f"stillrun: the model takes ({', '.join(needed)}). Give an --input for each, such as --input float32:1x64, "
+            "or --input int64:1x16:0..999 for token ids"
         )
     if quantization.precision != "float32":
         fast = WeightSet(settings, quantization).build_and_measure(Draft.of(fast), examples)

@@ -44,7 +44,8 @@ class Difference:
         if not self.error:
             return "The answers are identical."
         size = f": an error of {self.error:.3g}, where {self.tolerance:.3g} is allowed" * math.isfinite(self.error)
-        return f"At {self.place}, got {self.got} and expected {self.expected}{size}."
+        expected = f" and expected {self.expected}" * bool(self.expected)
+        return f"At {self.place}, got {self.got}{expected}{size}."
 
 
 def worst(differences: Iterable[Difference]) -> Difference:
@@ -119,7 +120,7 @@ def compare_by_norm(got: Any, expected: Any, place: str, precision: str) -> Diff
     if any(isinstance(x, Tensor) and x.is_floating_point() and x.element_size() == 2 for x in theirs):
         tolerance = max(tolerance, HALF_EAGER_ERROR)
     error = rounding_error([got], [expected])
-    return Difference(place, f"an answer at {precision}", "one like the original's", error, tolerance)
+    return Difference(place, f"an answer at {precision}", "", error, tolerance)
 
 
 def compare(got: Any, expected: Any, place: str, precision: str = "float32") -> Difference:

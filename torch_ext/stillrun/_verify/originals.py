@@ -2,6 +2,7 @@
 
 import copy
 import io
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeGuard
@@ -13,6 +14,19 @@ from stillrun._compat.torchscript import load_script
 from stillrun._model import Model
 from stillrun._model.layout import ATTRIBUTE, Layout
 from stillrun._support.copies import copy_module
+from stillrun._verify.compare import USUAL_ERRORS
+
+
+class AcceleratedForward(ABC):
+    """What a check needs of the `forward` that `accelerate` gives a module."""
+
+    @abstractmethod
+    def models(self) -> list[Model]:
+        """Those of the graphs that have been recorded so far."""
+
+    @abstractmethod
+    def restore(self) -> None:
+        """Puts the module's own back."""
 
 
 def is_script(model: Any) -> TypeGuard[torch.jit.ScriptModule]:
@@ -23,8 +37,15 @@ def is_plain_module(model: Any) -> bool:
     return isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule)
 
 
+def accelerated_in(model: Any) -> list[AcceleratedForward]:
+    forwards = [vars(part).get("forward") for part in model.modules()] if is_plain_module(model) else []
+    return [forward for forward in forwards if isinstance(forward, AcceleratedForward)]
+
+
 def precision_of(model: Any) -> str:
-    return model._engine.precision() if isinstance(model, Model) else "float32"
+    """The coarsest that it computes in. For an accelerated module that shows only once it has been called."""
+    models = [model] if isinstance(model, Model) else [x for forward in accelerated_in(model) for x in forward.models()]
+    return max((x._engine.precision() for x in models), key=lambda name: USUAL_ERRORS.get(name, 0), default="float32")
 
 
 def layout_of(model: Any) -> Layout | None:
@@ -48,6 +69,14 @@ def callable_copy(model: Any) -> Callable[..., Any]:
     """A copy that takes the same arguments as the compiled model."""
     layout = layout_of(model)
     return layout.wrap(copy_of(model)) if layout else copy_of(model)
+
+
+def eager_copy(model: Any) -> Callable[..., Any]:
+    """A `callable_copy` of which no part is accelerated."""
+    result = callable_copy(model)
+    for forward in accelerated_in(result):
+        forward.restore()
+    return result
 
 
 @contextmanager
