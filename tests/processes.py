@@ -16,11 +16,12 @@ torch.set_num_threads(1)
 """
 
 
-def run_script(source, *arguments, status=0):
-    """Runs it after the usual imports, and gives what it wrote to stderr."""
+def run_script(source, *arguments, status=0, path=None):
+    """Runs it after the usual imports, and gives what it wrote to stderr. Modules in `path` come first."""
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(source), *map(str, arguments)]
+    folders = os.pathsep.join(map(str, filter(None, [path, Path(__file__).parent])))
     # With a fixed threshold malloc maps each large block, so the limit on address space is one on memory in use.
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "MALLOC_MMAP_THRESHOLD_": "131072"}
+    environment = os.environ | {"PYTHONPATH": folders, "MALLOC_MMAP_THRESHOLD_": "131072"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == status, result.stderr
     return result.stderr

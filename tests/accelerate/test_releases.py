@@ -1,6 +1,7 @@
 """What must hold on every release of transformers. It needs no other library, so `make releases` can run it on each."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 import stillrun
 from accelerated import pair_of
 from generators import CONFIGS, make, prompt
+from processes import run_script
 from stillrun._compat.transformers_releases import objection
 
 needs_a_known_release = pytest.mark.skipif(bool(objection()), reason=objection())
@@ -60,3 +62,19 @@ def test_an_older_release_runs_in_eager_and_says_why(monkeypatch, request):
     with pytest.warns(UserWarning, match=r"transformers 4\.\d+\.\d+ is too old"):
         written = stillrun.accelerate(copy.deepcopy(model)).generate(tokens, max_new_tokens=3)
     assert torch.equal(written, model.generate(tokens, max_new_tokens=3))
+
+
+@needs_a_known_release
+def test_transformers_may_lie_outside_site_packages(tmp_path):
+    (tmp_path / "transformers").symlink_to(Path(transformers.__file__).parent)
+    run_script(
+        """
+        import transformers
+        from generators import make, prompt
+        assert "site-packages" not in transformers.__file__
+        model, tokens = make("llama"), prompt(1, 5)
+        expected = model.generate(tokens, max_new_tokens=3)
+        assert stillrun.accelerate(model, strict=True).generate(tokens, max_new_tokens=3).equal(expected)
+    """,
+        path=tmp_path,
+    )

@@ -73,6 +73,10 @@ def test_a_family_alone_in_a_batch_and_from_a_file(family, tmp_path):
     model, prompts = FAMILIES[family](), texts(1, 2, 9, 33, 70, 251, 17, 300, 1030)
     expected = [in_eager(model, tokens, 12) for tokens in prompts]
     assert len({token for tokens in expected for token in tokens}) > 5
+    if family in ("mixtral", "lfm2", "mamba") and transformers.__version__.startswith("4."):
+        with pytest.raises(ValueError, match=r"cannot make a generator of .*(DynamicCache|depends on its tokens)"):
+            stillrun.Generator(model)
+        return
     generator = stillrun.Generator(model)
     assert [list(generator.generate(tokens, max_new_tokens=12)) for tokens in prompts] == expected
     generator.save(tmp_path / "model")
@@ -157,7 +161,8 @@ def test_requests_wait_for_room_and_one_that_cannot_fit_is_refused(llama, tmp_pa
 )
 def test_samples_follow_the_distribution_of_generate(llama, settings):
     (generator, model), tokens, count = llama, prompt(1, 40), 3000
-    options = {"do_sample": True, "top_k": 0, "output_scores": True, "return_dict_in_generate": True} | settings
+    settings = {"top_k": 0} | settings
+    options = {"do_sample": True, "output_scores": True, "return_dict_in_generate": True} | settings
     expected = model.generate(tokens, max_new_tokens=1, **options).scores[0][0].softmax(0)
     streams = [generator.generate(tokens, max_new_tokens=1, seed=seed, **settings) for seed in range(count)]
     counts = Counter(map(next, streams))

@@ -3,10 +3,10 @@
 from unittest.mock import MagicMock
 
 import pytest
-import tokenizers
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from hub import SMOLLM, available
 from served import asking
@@ -47,7 +47,7 @@ def test_a_template_may_refuse(pair):
 
 def test_so_do_a_piece_of_the_vocabulary_and_a_marker_that_is_not_flagged():
     pieces = [(piece, -1.0) for piece in ["<unk>", "</s>", *"<>/s?UT"]]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0))
+    tokenizer = Tokenizer(models.Unigram(pieces, 0))
     tokenizer.add_special_tokens(["</s>"])
     tokenizer.add_tokens(["<U>", "<T>"])
     manifest = Manifest("chat", "", "float32", template="{% for m in messages %}<U>{{ m.content }}</s>{% endfor %}")
@@ -58,7 +58,10 @@ def test_so_do_a_piece_of_the_vocabulary_and_a_marker_that_is_not_flagged():
 @pytest.mark.parametrize("goes_on", [False, True])
 def test_bytes_become_whole_characters_and_a_stray_one_is_no_error(goes_on):
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ab"]
-    tokenizer = transformers.LlamaTokenizer(vocab={x: i for i, x in enumerate(pieces)}, merges=[]).backend_tokenizer
+    tokenizer = Tokenizer(models.BPE({x: i for i, x in enumerate(pieces)}, [], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    spaces = decoders.Replace("▁", " ")
+    tokenizer.decoder = decoders.Sequence([spaces, decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)])
     stream, stray = MagicMock(), [pieces.index("<0xF0>"), pieces.index("b")]
     stream.__iter__.return_value = tokenizer.encode("a 鬱🙂\n", add_special_tokens=False).ids + stray
     assert list(Completion(stream, tokenizer, goes_on=goes_on))[goes_on:] == [*"a 鬱🙂\n", "\ufffdb"]

@@ -87,6 +87,10 @@ class BufferedKeys:
     def get_seq_length(self) -> int:
         return self.length
 
+    def get_max_cache_shape(self) -> int:
+        """Some models of transformers 4.57 take the width of their mask from this."""
+        return self.keys.shape[2]
+
     def check(self) -> None:
         if self.updates != 1 or self.keys is not self.buffers[0] or self.values is not self.buffers[1]:
             raise NeedsEagerError("it does more to its cache than add to it")

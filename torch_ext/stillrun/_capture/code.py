@@ -5,13 +5,16 @@ import site
 import sys
 import sysconfig
 from functools import lru_cache
+from importlib.util import find_spec
 from itertools import groupby, pairwise
 from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
-ROOTS = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), Path(__file__).parents[1])
-INSTALLED = ("<frozen ", *(f"{root}/" for root in ROOTS))
+# A recording patches these, so they count as installed wherever they lie: in a clone, or by `pip install --target`.
+PATCHED = filter(None, map(find_spec, ("stillrun", "torch", "transformers")))
+ROOTS = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+INSTALLED = ("<frozen ", *(f"{root}/" for root in ROOTS), *(f"{Path(str(spec.origin)).parent}/" for spec in PATCHED))
 
 LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 ENDINGS = ("LOAD_CONST", "RETURN_", "JUMP")  # What may follow a statement on its line.

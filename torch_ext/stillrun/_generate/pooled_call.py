@@ -15,6 +15,7 @@ from stillrun._accelerate.shown_cache import BufferedCall, recurrent_state
 from stillrun._capture.state import Place, read_state, write_state
 from stillrun._libraries import CACHE_KEYWORDS
 from stillrun._support.errors import NeedsEagerError
+from stillrun._support.messages import cause_of
 
 # The arguments that come before the pools, and those for each pool. runtime/generate/kv_cache.h lists them.
 TOKENS, POSITIONS, MASK, LENGTH, SLOTS, FIRST_POOL = range(6)
@@ -32,7 +33,10 @@ class PooledCall:
         if not self.keyword:
             raise NeedsEagerError("its forward takes no cache")
         cache = DynamicCache(config=model.config)
-        logits = model(input_ids=torch.ones(1, 2, dtype=torch.long), use_cache=True, **{self.keyword: cache}).logits
+        try:
+            logits = model(input_ids=torch.ones(1, 2, dtype=torch.long), use_cache=True, **{self.keyword: cache}).logits
+        except (AttributeError, ValueError) as error:
+            raise NeedsEagerError(f"it does not take a DynamicCache. {cause_of(error)}") from error
         self.vocabulary, self.dtype = logits.shape[-1], model.dtype
         self.layout = CacheLayout.of(cache).in_halves() if rounds else CacheLayout.of(cache)
         self.states = [recurrent_state(cache.layers[index]) for index in self.layout.recurrent]
