@@ -27,8 +27,11 @@
 PYTHON ?= python3
 TORCH ?= $(NEWEST_TORCH)
 
-# The releases that a wheel serves.
-TORCHES ?= 2.13.0 2.14.0 2.14.1 2.15.0 2.16.0
+# Prints a list from pyproject.toml, one item a line, given a Python and the list's keys.
+listed = $(1) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))$(2), sep='\n')"
+extra = $(call listed,"$(BIN)/python",['project']['optional-dependencies']['$(1)'])
+
+TORCHES ?= $(shell $(call listed,$(PYTHON),['tool']['stillrun']['torch-releases']))
 NEWEST_TORCH = torch==$(lastword $(TORCHES))
 
 CLANG_FORMAT ?= clang-format-14
@@ -65,7 +68,7 @@ quick: cxx-tests .venv/.extra-test
 	OMP_WAIT_POLICY=passive $(RUN) pytest --quiet --numprocesses=2 --dist=loadfile $(QUICK)
 
 # The first is too old, and must run in eager.
-TRANSFORMERS ?= 4.49.0 4.57.6 5.0.0 5.9.0 5.18.0
+TRANSFORMERS ?= 4.49.0 4.57.6 5.0.0 5.9.0 5.18.0 5.27.1
 
 releases: build .venv/.extra-test
 	bash .ci/releases "$(BIN)/python" $(TRANSFORMERS)
@@ -111,7 +114,8 @@ installs: .venv/.extra-installs
 WHEEL_TESTS ?= $(QUICK)
 
 wheels: .venv/.extra-wheels
-	TESTS="$(WHEEL_TESTS)" bash .ci/wheels "$(BIN)/python" $(PYTHON) $(TORCHES)
+	REQUIREMENTS="$$($(foreach name,cli serve test,$(call extra,$(name));))" \
+	  TESTS="$(WHEEL_TESTS)" bash .ci/wheels "$(BIN)/python" $(PYTHON) $(TORCHES)
 
 # Ray probes the network when it starts. Only root may make a network namespace without one for users around it.
 ray: build .venv/.extra-ray
@@ -165,9 +169,6 @@ format: .venv/.extra-lint
 	$(RUN) ruff check --fix-only
 	$(RUN) ruff format
 
-# Prints a list of requirements from pyproject.toml, one a line, given its keys.
-requirements = "$(BIN)/python" -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))$(1), sep='\n')"
-
 .venv/.torch:
 	$(PYTHON) -m venv .venv
 	$(PIP) $(TORCH)
@@ -175,13 +176,13 @@ requirements = "$(BIN)/python" -c "import tomllib; print(*tomllib.load(open('pyp
 
 .venv/.tools: pyproject.toml .venv/.torch
 	@echo "Installing the build tools"
-	@$(call requirements,['build-system']['requires']) | $(PIP) --quiet -r /dev/stdin
+	@$(call listed,"$(BIN)/python",['build-system']['requires']) | $(PIP) --quiet -r /dev/stdin
 	@touch $@
 
 .venv/.extra-generation: export CMAKE_ARGS = -DCMAKE_CXX_FLAGS=-include$(CURDIR)/benchmarks/generation/tile_config.h
 .venv/.extra-%: .venv/.tools
 	@echo "Installing the $* extra"
-	@$(call requirements,['project']['optional-dependencies']['$*']) | $(PIP) --quiet -r /dev/stdin
+	@$(call extra,$*) | $(PIP) --quiet -r /dev/stdin
 	@touch $@
 
 .venv/.editable: .venv/.tools setup.py

@@ -3,6 +3,7 @@
 import os
 import site
 import sys
+import tomllib
 from importlib.machinery import PathFinder
 from pathlib import Path
 from runpy import run_path
@@ -19,8 +20,8 @@ BUILD = ROOT / "build"
 CMAKE = Path(cmake.CMAKE_BIN_DIR, "cmake")
 NINJA = Path(ninja.BIN_DIR, "ninja")
 
-
-OLDEST_TORCH, NEWEST_TORCH = "2.13", "2.16.0"
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+OLDEST_TORCH, *_, NEWEST_TORCH = PROJECT["tool"]["stillrun"]["torch-releases"]
 
 
 def installed_torch() -> list[str]:
