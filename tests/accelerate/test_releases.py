@@ -78,3 +78,12 @@ def test_transformers_may_lie_outside_site_packages(tmp_path):
     """,
         path=tmp_path,
     )
+
+
+def test_a_stub_may_stand_in_for_transformers(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, types\nsys.modules['transformers'] = types.ModuleType('transformers')\n"
+    )
+    run_script(
+        "assert stillrun.accelerate(torch.nn.ReLU().eval(), strict=True)(-torch.ones(1)).item() == 0", path=tmp_path
+    )

@@ -7,14 +7,19 @@ import sysconfig
 from functools import lru_cache
 from importlib.util import find_spec
 from itertools import groupby, pairwise
-from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
+
+def folders_of(package: str) -> list[str]:
+    spec = getattr(sys.modules[package], "__spec__", None) if package in sys.modules else find_spec(package)
+    return list(spec.submodule_search_locations or ()) if spec and spec.origin else []
+
+
 # A recording patches these, so they count as installed wherever they lie: in a clone, or by `pip install --target`.
-PATCHED = filter(None, map(find_spec, ("stillrun", "torch", "transformers")))
+PATCHED = [folder for package in ("stillrun", "torch", "transformers") for folder in folders_of(package)]
 ROOTS = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-INSTALLED = ("<frozen ", *(f"{root}/" for root in ROOTS), *(f"{Path(str(spec.origin)).parent}/" for spec in PATCHED))
+INSTALLED = ("<frozen ", *(f"{folder}/" for folder in (*ROOTS, *PATCHED)))
 
 LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 ENDINGS = ("LOAD_CONST", "RETURN_", "JUMP")  # What may follow a statement on its line.
