@@ -23,7 +23,7 @@ void add_attribute(ProgramBuilder& self, const std::string& name, const py::obje
 }
 
 template <class Result, class... Parameters>
-auto translated(Result (ProgramBuilder::*method)(Parameters...)) {
+auto wrap_method(Result (ProgramBuilder::*method)(Parameters...)) {
   return torch::wrap_pybind_function(
       [method](ProgramBuilder& self, Parameters... arguments) { return (self.*method)(std::move(arguments)...); });
 }
@@ -56,14 +56,14 @@ void add_builder(py::module_& module) {
       .def("list", wrap_pybind_function([](ProgramBuilder& self, const std::string& element, const Values& items) {
              return self.list(parse_type(element), items);
            }))
-      .def("attribute", translated(&ProgramBuilder::attribute))
-      .def("call", translated(&ProgramBuilder::call))
-      .def("begin_branch", translated(&ProgramBuilder::begin_branch))
-      .def("begin_else", translated(&ProgramBuilder::begin_else))
-      .def("end_branch", translated(&ProgramBuilder::end_branch))
-      .def("begin_loop", translated(&ProgramBuilder::begin_loop))
-      .def("end_loop", translated(&ProgramBuilder::end_loop))
-      .def("finish", translated(&ProgramBuilder::finish));
+      .def("attribute", wrap_method(&ProgramBuilder::attribute))
+      .def("call", wrap_method(&ProgramBuilder::call))
+      .def("begin_branch", wrap_method(&ProgramBuilder::begin_branch))
+      .def("begin_else", wrap_method(&ProgramBuilder::begin_else))
+      .def("end_branch", wrap_method(&ProgramBuilder::end_branch))
+      .def("begin_loop", wrap_method(&ProgramBuilder::begin_loop))
+      .def("end_loop", wrap_method(&ProgramBuilder::end_loop))
+      .def("finish", wrap_method(&ProgramBuilder::finish));
 }
 
 }  // namespace stillrun

@@ -9,7 +9,7 @@ namespace stillrun {
 namespace {
 
 /// A step has at most 8 entries in the value table.
-constexpr size_t kMostSteps = UINT16_MAX / 8;
+constexpr size_t kMaxRolledSteps = UINT16_MAX / 8;
 
 std::vector<TensorView> results_of(const Plan& plan, const Boundary& boundary) {
   std::vector<TensorView> views;
@@ -34,7 +34,7 @@ std::shared_ptr<const Plan> try_plan(const Code& code, Position start, const c10
   plan->why_it_ends = tracer.reason();
   const Boundary boundary = environment.close(plan->end, *plan);
   ops::Trace& trace = environment.builder().trace;
-  if (rolls_loops && trace.steps.size() > kMostSteps) {
+  if (rolls_loops && trace.steps.size() > kMaxRolledSteps) {
     return nullptr;
   }
   optimize(trace, results_of(*plan, boundary), options, weights);

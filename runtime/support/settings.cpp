@@ -66,7 +66,7 @@ Options with_settings(Options options, const Settings& settings) {
       for (const auto& known : all) {
         names += (names.empty() ? "" : ", ") + known.first;
       }
-      C10_THROW_ERROR(TypeError, c10::str("stillrun: there is no option '", name, "'. The options are ", names));
+      C10_THROW_ERROR(TypeError, c10::str("stillrun: there is no option '", name, "'. Every model takes ", names));
     }
     all[name] = text;
   }

@@ -15,6 +15,7 @@ from stillrun._accelerate.caches import CacheLayout, Form
 from stillrun._capture.numbers import value_of
 from stillrun._capture.recording import Restart
 from stillrun._compat.recording import masks_known_to_be_whole
+from stillrun._compat.transformers_releases import KeysOfFixedWidth
 from stillrun._support.errors import NeedsEagerError
 
 # Holds the place of the cache in a graph's result.
@@ -30,7 +31,7 @@ class OtherLayout(Restart):
     """The model's keys no longer have the form that they had."""
 
 
-class BufferedKeys:
+class BufferedKeys(KeysOfFixedWidth):
     """Mixed into a kind of layer, it writes each key to its position in a buffer."""
 
     is_compileable = True  # So the library never leaves the mask out.
@@ -86,10 +87,6 @@ class BufferedKeys:
 
     def get_seq_length(self) -> int:
         return self.length
-
-    def get_max_cache_shape(self) -> int:
-        """Some models of transformers 4.57 take the width of their mask from this."""
-        return self.keys.shape[2]
 
     def check(self) -> None:
         if self.updates != 1 or self.keys is not self.buffers[0] or self.values is not self.buffers[1]:

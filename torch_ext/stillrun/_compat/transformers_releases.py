@@ -32,6 +32,15 @@ def takes_keys_alone(method: Callable[..., Any]) -> bool:
     return list(inspect.signature(method).parameters) == ["self", "key_states"]
 
 
+class KeysOfFixedWidth:
+    """Mixed into a layer of a cache. Some models of 4.57 ask it for the width of their mask by this name."""
+
+    keys: Tensor
+
+    def get_max_cache_shape(self) -> int:
+        return self.keys.shape[2]
+
+
 def by_broadcasting(_: object, mask_function: Callable[..., Tensor], bh_indices: bool = True) -> Callable[..., Tensor]:
     def mask(*indices: Tensor) -> Tensor:
         given = [x for x in indices if x is not None]
