@@ -245,3 +245,11 @@ def test_the_size_of_a_window_may_vary():
         for size in (3, 5, 4):
             assert_same(pair, torch.randn(20), torch.randn(size))
     assert len(made) == 1
+
+
+@pytest.mark.parametrize("function", [torch.fft.hfft, torch.fft.hfft2, lambda z: torch.linalg.vecdot(z, z)])
+def test_an_operator_may_conjugate_lazily_within(function):
+    fast = stillrun.accelerate(Calls(lambda _, z: function(z)).eval(), strict=True)
+    for shape in [(5, 6), (3, 4)]:
+        z = torch.randn(shape, dtype=torch.complex64)
+        torch.testing.assert_close(fast(z), function(z))

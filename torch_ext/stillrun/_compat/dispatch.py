@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._C import DispatchKey
+from torch._C import _SetExcludeDispatchKeyGuard as excluded
 
 from stillrun import _C
 
@@ -22,7 +24,9 @@ class Mode:
         self.handler = handler
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _C.unprofiled(self.handler, op, args, kwargs or {})
+        # PyTorch turns these off for a mode. An operator that conjugates lazily within, as `hfft` does, needs them.
+        with excluded(DispatchKey.Conjugate, False), excluded(DispatchKey.Negative, False):
+            return _C.unprofiled(self.handler, op, args, kwargs or {})
 
 
 @contextmanager

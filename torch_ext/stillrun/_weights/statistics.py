@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from stillrun._compat.dispatch import operators_through
 from stillrun._model import Model
 from stillrun._support.call import Call, outcome
 
@@ -46,16 +46,15 @@ class Layer:
         self.rows = torch.cat([self.rows[drawn[is_old]], rows[drawn[~is_old] - len(self.rows)]])
 
 
-class Observer(TorchDispatchMode):
+class Observer:
     """Under a dispatch mode a model runs operator by operator."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self.layers: dict[tuple[Any, ...], Layer] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = func.overloadpacket.__name__
+    def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        name = op.overloadpacket.__name__
         if name in PRODUCTS:
             x, weight, axis = args[PRODUCTS[name][0]], args[PRODUCTS[name][1]], PRODUCTS[name][2]
             if weight.dim() == 2:
@@ -78,7 +77,7 @@ def observe(model: Model, calls: Sequence[Call]) -> list[Layer]:
     subject, observer = copy.deepcopy(model), Observer()
 
     def watched(*args: Any, **kwargs: Any) -> Any:
-        with observer:
+        with operators_through(observer.run):
             return subject(*args, **kwargs)
 
     for call in calls:
