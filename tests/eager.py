@@ -35,7 +35,7 @@ TOLERANCE = {
 # Where the words of an error may differ from eager's: a pattern for those, and one for ours.
 REWORDINGS = {
     "^AssertionError: Guard failed": "^GuardError: ",
-    "out of (range|bounds)|not in the valid range": "out of (range|bounds)",
+    "out of (range|bounds|DATA bounds)|not in the valid range": "out of (range|bounds)",
     "^ZeroDivisionError": "^ZeroDivisionError",
     # These come from Python's side of an operator, which a script does not run.
     "Overloaded torch operator invoked from Python failed to match": "^(Runtime|Index)Error: ",
@@ -51,8 +51,14 @@ class Raised:
 
     def has_cause_of(self, eagers: "Raised") -> bool:
         cause = eagers.message.partition(": ")[2].strip().partition("\n")[0] or eagers.message
-        return cause in self.message or any(
-            re.search(theirs, eagers.message) and re.search(ours, self.message) for theirs, ours in REWORDINGS.items()
+        as_scripted = re.sub(r"torch\.Size\((.*?)\)", r"\1", cause)
+        return (
+            cause in self.message
+            or as_scripted in self.message
+            or any(
+                re.search(theirs, eagers.message) and re.search(ours, self.message)
+                for theirs, ours in REWORDINGS.items()
+            )
         )
 
 
@@ -128,6 +134,8 @@ def significant_strides(tensor: Tensor) -> list[int]:
 
 
 def assert_same_values(got: Tensor, want: Tensor, path: str, floor: float) -> None:
+    if want.dtype == torch.complex32:  # ATen cannot compare these.
+        got, want = torch.view_as_real(got), torch.view_as_real(want)
     if torch.equal(got, want):
         return
     rtol = TOLERANCE.get(want.dtype)

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 from torch import Tensor, nn
+from torch.testing._internal import common_methods_invocations
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
@@ -25,6 +26,16 @@ CAPTURES = {
     "accelerate": (through_accelerate, 8 if EVERYTHING else 2),
     "export": (partial(through_export, dynamic=EVERYTHING), 2 if EVERYTHING else 1),
 }
+
+
+# Where offsets do not cover the data, ATen leaves part of the result uninitialised, so these keep their shapes.
+FIXED_SHAPES = {"_segment_reduce"}
+
+
+@pytest.fixture(autouse=True)
+def without_seeds_of_their_own(monkeypatch):
+    """A random operator's OpInfo sets a seed within the call, which no capture keeps. We set one around it."""
+    monkeypatch.setattr(common_methods_invocations, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
 
 
 class Sample(nn.Module):
@@ -63,8 +74,9 @@ def test_samples_match_eager(op, capture, record_property):
     tally = Counter()
     for sample in spread(samples, count):
         tensors = tensors_of(sample)
+        others = tensors if op.name in FIXED_SHAPES else other_shapes(tensors)
         try:
-            tally[compare(Sample(op, sample), [tensors, other_shapes(tensors), tensors])] += 1
+            tally[compare(Sample(op, sample), [tensors, others, tensors])] += 1
         except Exception as error:
             error.add_note(sample.summary())
             raise
