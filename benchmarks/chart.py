@@ -61,7 +61,7 @@ def draw_panel(axes: Axes, panel: Panel) -> None:
         axes.bar_label(drawn, labels, padding=3, fontsize=8, color=THEIR_TEXT if place else OURS)
     axes.set_yticks(range(len(panel.rows)), list(panel.rows), fontsize=9)
     axes.set_title(panel.title, loc="left", fontsize=11)
-    axes.set(xlim=(0, 1.7 * max(length for bars in panel.rows.values() for length, _ in bars)), xlabel=panel.unit)
+    axes.set(xlim=(0, 1.9 * max(length for bars in panel.rows.values() for length, _ in bars)), xlabel=panel.unit)
     axes.invert_yaxis()
 
 
