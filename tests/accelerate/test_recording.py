@@ -253,3 +253,12 @@ def test_an_operator_may_conjugate_lazily_within(function):
     for shape in [(5, 6), (3, 4)]:
         z = torch.randn(shape, dtype=torch.complex64)
         torch.testing.assert_close(fast(z), function(z))
+
+
+def test_a_slice_that_is_written_keeps_its_gaps_in_the_check():
+    def function(x):
+        return x.reshape(-1), x.mul_(2)
+
+    fast, whole = stillrun.accelerate(Calls(lambda _, x: function(x)).eval(), strict=True), torch.randn(4, 9)
+    for _ in range(2):
+        torch.testing.assert_close(fast(whole.clone()[:, :5]), function(whole.clone()[:, :5]))

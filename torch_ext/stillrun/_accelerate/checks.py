@@ -9,6 +9,7 @@ from stillrun import _C
 from stillrun._accelerate.graph import Graph, Watchers
 from stillrun._accelerate.job import Job
 from stillrun._capture.recording import Example, Recording, Refusal, dry_run, record
+from stillrun._support.copies import clone_with_strides
 from stillrun._support.errors import GuardError, NeedsEagerError, is_out_of_memory
 from stillrun._support.messages import cause_of
 from stillrun._trees.flat import Assembler, Flat, leaves_of
@@ -91,7 +92,7 @@ class Checker:
         example, build = self.example, graph.executable.current(tensors)
         every = [*example.leaves, *tensors]
         for i in graph.recording.written:
-            every[i] = every[i].detach().clone()
+            every[i] = clone_with_strides(every[i].detach())
         (copies := Assembler(every)).build(example.form)
         flat = Flat(copies.objects)
         flat.leaves, weights = every[: len(example.leaves)], every[len(example.leaves) :]

@@ -53,6 +53,13 @@ def copy_on_write(tensor: Tensor) -> Tensor | None:
     return result
 
 
+def clone_with_strides(tensor: Tensor) -> Tensor:
+    """`clone` closes the gaps of a slice, and so changes whether `reshape` gives a view."""
+    if type(tensor) is not Tensor or tensor.layout != torch.strided or not is_bare(tensor) or 0 in tensor.stride():
+        return tensor.clone()
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
 def is_bare(tensor: Tensor) -> bool:
     return not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
 
